@@ -1,0 +1,21 @@
+"""detlib: a detection trainer in which half precision pays."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from detlib.engine import GraphRunner, Predictor
+
+__version__ = "0.1.0"
+__all__ = ["GraphRunner", "Predictor", "__version__"]
+
+_PACKAGES = "checkpoint config data engine evaluation modeling ops precision solver structures"
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `detlib --help` need not wait for torch."""
+    if name in _PACKAGES.split():
+        return importlib.import_module(f"detlib.{name}")
+    if name in __all__:
+        return getattr(importlib.import_module("detlib.engine"), name)
+    raise AttributeError(f"module 'detlib' has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from detlib.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,12 @@
+"""Configuration: yacs with maskrcnn-benchmark's keys.
+
+`cfg` holds the defaults, for a script to fill in. detlib reads only the config it is passed.
+"""
+
+from detlib.config.defaults import default_config
+from detlib.config.node import Config
+from detlib.config.resolver import resolve
+
+cfg = default_config()
+
+__all__ = ["Config", "cfg", "default_config", "resolve"]

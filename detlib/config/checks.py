@@ -1,0 +1,94 @@
+"""Refusing settings that cannot work, before anything is built."""
+
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from detlib.config.defaults import default_config
+from detlib.config.node import Config, flatten
+from detlib.errors import DetlibError, bullets
+
+# Space-separated key patterns, the test for each value (or each item of one), and its wording.
+_RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
+    (
+        "*.IMS_PER_BATCH *.ACCUMULATE_STEPS *.LOG_PERIOD *.MAX_ITER INPUT.M*_SIZE_* *_TOP_N* "
+        "*.BATCH_SIZE_PER_IMAGE *.DETECTIONS_PER_IMG *RESOLUTION *.POOLER_SCALES *_CHANNELS "
+        "*.ANCHOR_STRIDE* *.ASPECT_RATIOS *.PIXEL_STD *.BBOX_REG_WEIGHTS *_HEAD_DIM *DILATION "
+        "*.CONV_LAYERS *.RESNETS.NUM_GROUPS *.WIDTH_PER_GROUP",
+        lambda value: value > 0,
+        "above 0",
+    ),
+    (
+        "SEED SOLVER.BASE_LR SOLVER.BIAS_LR_FACTOR SOLVER.WEIGHT_DECAY* SOLVER.CLIP_GRAD_NORM "
+        "SOLVER.*_PERIOD SOLVER.WARMUP_ITERS SOLVER.STEPS SOLVER.GAMMA *.NUM_WORKERS "
+        "*.SIZE_DIVISIBILITY *.NUM_CLASSES *_SAMPLING_RATIO *.FREEZE_CONV_BODY_AT "
+        "INPUT.BRIGHTNESS INPUT.CONTRAST INPUT.SATURATION",
+        lambda value: value >= 0,
+        "0 or more",
+    ),
+    (
+        "*_IOU_THRESHOLD *.POSITIVE_FRACTION *_FLIP_PROB_TRAIN *.SCORE_THRESH SOLVER.MOMENTUM "
+        "*.POSTPROCESS_MASKS_THRESHOLD SOLVER.WARMUP_FACTOR",
+        lambda value: 0 <= value <= 1,
+        "from 0 to 1",
+    ),
+    ("INPUT.HUE", lambda value: 0 <= value <= 0.5, "from 0 to 0.5"),
+    ("SOLVER.WARMUP_METHOD", lambda value: value in ("linear", "constant"), "linear or constant"),
+    ("MODEL.META_ARCHITECTURE", lambda value: value == "GeneralizedRCNN", "GeneralizedRCNN"),
+]
+_LENGTHS = {"INPUT.PIXEL_MEAN": 3, "INPUT.PIXEL_STD": 3, "MODEL.ROI_HEADS.BBOX_REG_WEIGHTS": 4}
+_NOT_EMPTY = "INPUT.MIN_SIZE_TRAIN *.ANCHOR_S* *.ASPECT_RATIOS *.POOLER_SCALES *.CONV_LAYERS"
+
+# Features that are not built. Their keys must not be set and then ignored.
+_NOT_BUILT = (
+    "MODEL.KEYPOINT_ON MODEL.RETINANET_ON MODEL.RPN_ONLY MODEL.CLS_AGNOSTIC_BBOX_REG *.USE_GN "
+    "MODEL.FPN.USE_RELU *.STAGE_WITH_DCN *.TRANS_FUNC *.STEM_FUNC TEST.BBOX_AUG.ENABLED "
+    "PATHS_CATALOG"
+)
+
+
+def check_config(cfg: Config) -> None:
+    problems = list(_problems(cfg))
+    if len(problems) == 1:
+        raise DetlibError(problems[0])
+    if problems:
+        raise DetlibError(f"The config has {len(problems)} problems:{bullets(problems)}")
+
+
+def _matches(key: str, patterns: str) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns.split())
+
+
+def _problems(cfg: Config) -> Iterator[str]:
+    values = flatten(cfg)
+    for key, default in flatten(default_config()).items():
+        value = values[key]
+        items = value if isinstance(value, tuple | list) else [value]
+        for patterns, test, wording in _RANGES:
+            if _matches(key, patterns) and not all(map(test, items)):
+                yield f"{key} must be {wording}, not {value!r}."
+                break
+        if len(items) != _LENGTHS.get(key, len(items)):
+            yield f"{key} needs {_LENGTHS[key]} values, not {value!r}."
+        if not items and _matches(key, _NOT_EMPTY):
+            yield f"{key} needs at least one value."
+        if value != default and _matches(key, _NOT_BUILT):
+            yield f"{key} {value!r} is not supported."
+
+    for name in ("RPN", "ROI_HEADS", "RETINANET"):
+        if cfg.MODEL[name].BG_IOU_THRESHOLD > cfg.MODEL[name].FG_IOU_THRESHOLD:
+            yield f"MODEL.{name}.BG_IOU_THRESHOLD must not be above FG_IOU_THRESHOLD."
+    solver = cfg.SOLVER
+    if solver.ACCUMULATE_STEPS > 0 and solver.IMS_PER_BATCH % solver.ACCUMULATE_STEPS:
+        yield (
+            f"SOLVER.IMS_PER_BATCH ({solver.IMS_PER_BATCH}) must be a multiple of "
+            f"SOLVER.ACCUMULATE_STEPS ({solver.ACCUMULATE_STEPS})."
+        )
+    if len(set(cfg.MODEL.CLASS_NAMES)) != len(cfg.MODEL.CLASS_NAMES):
+        yield "MODEL.CLASS_NAMES lists a name twice."
+    for row in cfg.TEST.EXPECTED_RESULTS:
+        match row:
+            case [str(), str(), [int() | float(), int() | float()]]:
+                pass
+            case _:
+                yield f"TEST.EXPECTED_RESULTS rows are [task, metric, [mean, std]], not {row!r}."

@@ -1,0 +1,217 @@
+"""Every config key and its default. Keys marked "detlib" are not in maskrcnn-benchmark."""
+
+from detlib.config.node import Config
+
+_C = Config()
+
+# A precision strategy's name. "auto": the checkpoint's, else the best that the device has.
+_C.DTYPE = "auto"
+_C.AMP_VERBOSE = False  # log the loss scale and skipped steps on every log line
+_C.SEED = 0  # detlib: decides the initial weights, the data order and all sampling
+_C.OUTPUT_DIR = "."
+_C.PATHS_CATALOG = ""  # a Python file that defines DatasetCatalog and ModelCatalog
+
+_C.MODEL = Config()
+_C.MODEL.META_ARCHITECTURE = "GeneralizedRCNN"
+_C.MODEL.DEVICE = "auto"  # "auto": CUDA if there is a GPU, else the CPU
+_C.MODEL.CUDA_GRAPHS = True  # detlib: replay steps of recurring shapes as CUDA graphs
+_C.MODEL.WEIGHT = ""  # a path, a URL, catalog://... or hf://owner/name
+_C.MODEL.CLASS_NAMES = ()  # detlib: labels 1, 2, ... Empty: from the data or the checkpoint
+_C.MODEL.MASK_ON = False
+_C.MODEL.KEYPOINT_ON = False
+_C.MODEL.RETINANET_ON = False
+_C.MODEL.RPN_ONLY = False
+_C.MODEL.CLS_AGNOSTIC_BBOX_REG = False
+
+_C.INPUT = Config()
+_C.INPUT.MIN_SIZE_TRAIN = (800,)  # the shorter side; each image picks one entry
+_C.INPUT.MAX_SIZE_TRAIN = 1333
+_C.INPUT.MIN_SIZE_TEST = 800
+_C.INPUT.MAX_SIZE_TEST = 1333
+# These three, and RESNETS.STRIDE_IN_1X1, give way to the conventions of the weights.
+_C.INPUT.PIXEL_MEAN = [102.9801, 115.9465, 122.7717]
+_C.INPUT.PIXEL_STD = [1.0, 1.0, 1.0]
+_C.INPUT.TO_BGR255 = True  # BGR in 0..255; otherwise RGB in 0..1
+_C.INPUT.BRIGHTNESS = 0.0
+_C.INPUT.CONTRAST = 0.0
+_C.INPUT.SATURATION = 0.0
+_C.INPUT.HUE = 0.0
+_C.INPUT.HORIZONTAL_FLIP_PROB_TRAIN = 0.5
+_C.INPUT.VERTICAL_FLIP_PROB_TRAIN = 0.0
+
+# An entry is a catalog name, a COCO JSON file, or annotations.json::image_folder.
+_C.DATASETS = Config()
+_C.DATASETS.TRAIN = ()
+_C.DATASETS.TEST = ()
+
+_C.DATALOADER = Config()
+_C.DATALOADER.NUM_WORKERS = 4
+_C.DATALOADER.SIZE_DIVISIBILITY = 0  # pad to a multiple of this; with an FPN, also of 32
+_C.DATALOADER.ASPECT_RATIO_GROUPING = True
+
+_C.MODEL.BACKBONE = Config()
+_C.MODEL.BACKBONE.CONV_BODY = "R-50-C4"
+_C.MODEL.BACKBONE.FREEZE_CONV_BODY_AT = 2  # n freezes the stem and n - 1 stages
+
+_C.MODEL.FPN = Config()
+_C.MODEL.FPN.USE_GN = False
+_C.MODEL.FPN.USE_RELU = False
+
+_C.MODEL.GROUP_NORM = Config()
+_C.MODEL.GROUP_NORM.DIM_PER_GP = -1  # set this or NUM_GROUPS, and the other to -1
+_C.MODEL.GROUP_NORM.NUM_GROUPS = 32
+_C.MODEL.GROUP_NORM.EPSILON = 1e-5
+
+_C.MODEL.RESNETS = Config()
+_C.MODEL.RESNETS.NUM_GROUPS = 1
+_C.MODEL.RESNETS.WIDTH_PER_GROUP = 64
+_C.MODEL.RESNETS.STRIDE_IN_1X1 = True
+_C.MODEL.RESNETS.TRANS_FUNC = "BottleneckWithFixedBatchNorm"
+_C.MODEL.RESNETS.STEM_FUNC = "StemWithFixedBatchNorm"
+_C.MODEL.RESNETS.RES5_DILATION = 1
+_C.MODEL.RESNETS.BACKBONE_OUT_CHANNELS = 1024
+_C.MODEL.RESNETS.RES2_OUT_CHANNELS = 256
+_C.MODEL.RESNETS.STEM_OUT_CHANNELS = 64
+_C.MODEL.RESNETS.STAGE_WITH_DCN = (False, False, False, False)
+_C.MODEL.RESNETS.WITH_MODULATED_DCN = False
+_C.MODEL.RESNETS.DEFORMABLE_GROUPS = 1
+
+_C.MODEL.RPN = Config()
+_C.MODEL.RPN.USE_FPN = False
+_C.MODEL.RPN.RPN_HEAD = "SingleConvRPNHead"
+_C.MODEL.RPN.ANCHOR_SIZES = (32, 64, 128, 256, 512)
+_C.MODEL.RPN.ANCHOR_STRIDE = (16,)
+_C.MODEL.RPN.ASPECT_RATIOS = (0.5, 1.0, 2.0)
+_C.MODEL.RPN.STRADDLE_THRESH = 0  # anchors further outside the image get no loss; -1: all do
+_C.MODEL.RPN.FG_IOU_THRESHOLD = 0.7
+_C.MODEL.RPN.BG_IOU_THRESHOLD = 0.3
+_C.MODEL.RPN.BATCH_SIZE_PER_IMAGE = 256
+_C.MODEL.RPN.POSITIVE_FRACTION = 0.5
+_C.MODEL.RPN.PRE_NMS_TOP_N_TRAIN = 12000  # this and the next three: for each image and level
+_C.MODEL.RPN.PRE_NMS_TOP_N_TEST = 6000
+_C.MODEL.RPN.POST_NMS_TOP_N_TRAIN = 2000
+_C.MODEL.RPN.POST_NMS_TOP_N_TEST = 1000
+_C.MODEL.RPN.NMS_THRESH = 0.7
+_C.MODEL.RPN.MIN_SIZE = 0
+_C.MODEL.RPN.FPN_POST_NMS_TOP_N_TRAIN = 2000
+_C.MODEL.RPN.FPN_POST_NMS_TOP_N_TEST = 2000
+_C.MODEL.RPN.FPN_POST_NMS_PER_BATCH = True  # in training, each two images share the limit
+
+_C.MODEL.ROI_HEADS = Config()
+_C.MODEL.ROI_HEADS.USE_FPN = False
+_C.MODEL.ROI_HEADS.FG_IOU_THRESHOLD = 0.5
+_C.MODEL.ROI_HEADS.BG_IOU_THRESHOLD = 0.5
+_C.MODEL.ROI_HEADS.BBOX_REG_WEIGHTS = (10.0, 10.0, 5.0, 5.0)
+_C.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE = 512
+_C.MODEL.ROI_HEADS.POSITIVE_FRACTION = 0.25
+_C.MODEL.ROI_HEADS.SCORE_THRESH = 0.05
+_C.MODEL.ROI_HEADS.NMS = 0.5
+_C.MODEL.ROI_HEADS.DETECTIONS_PER_IMG = 100
+
+
+def _roi_head(extractor: str, predictor: str) -> Config:
+    head = Config()
+    head.FEATURE_EXTRACTOR = extractor
+    head.PREDICTOR = predictor
+    head.POOLER_RESOLUTION = 14
+    head.POOLER_SAMPLING_RATIO = 0  # 0: as many samples as a bin has cells
+    head.POOLER_SCALES = (1.0 / 16,)
+    head.MLP_HEAD_DIM = 1024
+    return head
+
+
+_C.MODEL.ROI_BOX_HEAD = _roi_head("ResNet50Conv5ROIFeatureExtractor", "FastRCNNPredictor")
+_C.MODEL.ROI_BOX_HEAD.NUM_CLASSES = 0  # with the background. 0: from the data or the checkpoint
+_C.MODEL.ROI_BOX_HEAD.USE_GN = False
+_C.MODEL.ROI_BOX_HEAD.DILATION = 1
+_C.MODEL.ROI_BOX_HEAD.CONV_HEAD_DIM = 256
+_C.MODEL.ROI_BOX_HEAD.NUM_STACKED_CONVS = 4
+
+_C.MODEL.ROI_MASK_HEAD = _roi_head("ResNet50Conv5ROIFeatureExtractor", "MaskRCNNC4Predictor")
+_C.MODEL.ROI_MASK_HEAD.CONV_LAYERS = (256, 256, 256, 256)
+_C.MODEL.ROI_MASK_HEAD.RESOLUTION = 14
+_C.MODEL.ROI_MASK_HEAD.SHARE_BOX_FEATURE_EXTRACTOR = True
+_C.MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS = False  # `model(images)` pastes masks into the image
+_C.MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS_THRESHOLD = 0.5
+_C.MODEL.ROI_MASK_HEAD.DILATION = 1
+_C.MODEL.ROI_MASK_HEAD.USE_GN = False
+
+_C.MODEL.ROI_KEYPOINT_HEAD = _roi_head("KeypointRCNNFeatureExtractor", "KeypointRCNNPredictor")
+_C.MODEL.ROI_KEYPOINT_HEAD.CONV_LAYERS = (512,) * 8
+_C.MODEL.ROI_KEYPOINT_HEAD.RESOLUTION = 14
+_C.MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES = 17
+_C.MODEL.ROI_KEYPOINT_HEAD.SHARE_BOX_FEATURE_EXTRACTOR = True
+
+_C.MODEL.RETINANET = Config()
+_C.MODEL.RETINANET.NUM_CLASSES = 0  # as ROI_BOX_HEAD.NUM_CLASSES
+_C.MODEL.RETINANET.ANCHOR_SIZES = (32, 64, 128, 256, 512)
+_C.MODEL.RETINANET.ANCHOR_STRIDES = (8, 16, 32, 64, 128)
+_C.MODEL.RETINANET.ASPECT_RATIOS = (0.5, 1.0, 2.0)
+_C.MODEL.RETINANET.STRADDLE_THRESH = 0
+_C.MODEL.RETINANET.OCTAVE = 2.0
+_C.MODEL.RETINANET.SCALES_PER_OCTAVE = 3
+_C.MODEL.RETINANET.USE_C5 = True
+_C.MODEL.RETINANET.NUM_CONVS = 4
+_C.MODEL.RETINANET.BBOX_REG_WEIGHT = 4.0  # divides the box loss
+_C.MODEL.RETINANET.BBOX_REG_BETA = 0.11
+_C.MODEL.RETINANET.PRE_NMS_TOP_N = 1000
+_C.MODEL.RETINANET.FG_IOU_THRESHOLD = 0.5
+_C.MODEL.RETINANET.BG_IOU_THRESHOLD = 0.4
+_C.MODEL.RETINANET.LOSS_ALPHA = 0.25
+_C.MODEL.RETINANET.LOSS_GAMMA = 2.0
+_C.MODEL.RETINANET.PRIOR_PROB = 0.01
+_C.MODEL.RETINANET.INFERENCE_TH = 0.05
+_C.MODEL.RETINANET.NMS_TH = 0.4
+
+# FBNet is not built. Its keys are here so that its configs get a message that says so.
+_C.MODEL.FBNET = Config()
+_C.MODEL.FBNET.ARCH = "default"
+_C.MODEL.FBNET.ARCH_DEF = ""
+_C.MODEL.FBNET.BN_TYPE = "bn"
+_C.MODEL.FBNET.SCALE_FACTOR = 1.0
+_C.MODEL.FBNET.WIDTH_DIVISOR = 1
+_C.MODEL.FBNET.DW_CONV_SKIP_BN = True
+_C.MODEL.FBNET.DW_CONV_SKIP_RELU = True
+_C.MODEL.FBNET.RPN_HEAD_BLOCKS = 0
+_C.MODEL.FBNET.RPN_BN_TYPE = ""
+for _head, _last_scale in (("DET", 1.0), ("KPTS", 0.0), ("MASK", 0.0)):
+    _C.MODEL.FBNET[f"{_head}_HEAD_LAST_SCALE"] = _last_scale
+    _C.MODEL.FBNET[f"{_head}_HEAD_BLOCKS"] = []
+    _C.MODEL.FBNET[f"{_head}_HEAD_STRIDE"] = 0
+
+_C.SOLVER = Config()
+_C.SOLVER.MAX_ITER = 40000
+_C.SOLVER.IMS_PER_BATCH = 16  # images in one update, in total
+_C.SOLVER.ACCUMULATE_STEPS = 1  # detlib: split that batch into this many passes, to save memory
+_C.SOLVER.BASE_LR = 0.001
+_C.SOLVER.BIAS_LR_FACTOR = 2.0
+_C.SOLVER.MOMENTUM = 0.9
+_C.SOLVER.WEIGHT_DECAY = 0.0005
+_C.SOLVER.WEIGHT_DECAY_BIAS = 0.0
+_C.SOLVER.CLIP_GRAD_NORM = 0.0  # detlib: the most the gradients' L2 norm may be; 0: no limit
+_C.SOLVER.GAMMA = 0.1
+_C.SOLVER.STEPS = (30000,)
+_C.SOLVER.WARMUP_FACTOR = 1.0 / 3
+_C.SOLVER.WARMUP_ITERS = 500
+_C.SOLVER.WARMUP_METHOD = "linear"  # or "constant"
+_C.SOLVER.CHECKPOINT_PERIOD = 2500
+_C.SOLVER.TEST_PERIOD = 0
+_C.SOLVER.LOG_PERIOD = 20  # detlib
+
+_C.TEST = Config()
+_C.TEST.IMS_PER_BATCH = 8
+_C.TEST.DETECTIONS_PER_IMG = 100  # RetinaNet's limit
+_C.TEST.EXPECTED_RESULTS = []  # rows of [task, metric, [mean, deviation]]
+_C.TEST.EXPECTED_RESULTS_SIGMA_TOL = 4.0
+
+_C.TEST.BBOX_AUG = Config()
+_C.TEST.BBOX_AUG.ENABLED = False
+_C.TEST.BBOX_AUG.H_FLIP = False
+_C.TEST.BBOX_AUG.SCALES = ()
+_C.TEST.BBOX_AUG.MAX_SIZE = 4000
+_C.TEST.BBOX_AUG.SCALE_H_FLIP = False
+
+
+def default_config() -> Config:
+    """A fresh copy of the defaults."""
+    return _C.clone()

@@ -1,0 +1,182 @@
+"""A yacs node that reads values as people type them.
+
+Text is converted to the type of the key it sets, so `1` suits a float, `true` a bool, `2024` a
+string and `800` a tuple.
+"""
+
+import ast
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from yacs.config import CfgNode
+
+from detlib.errors import DetlibError, suggest
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+_EXPECTED = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
+
+# What a sequence holds, where its default does not show it. None: anything.
+_ITEM_TYPES: dict[str, type | None] = {
+    "DATASETS.TRAIN": str,
+    "DATASETS.TEST": str,
+    "MODEL.CLASS_NAMES": str,
+    "MODEL.RPN.ANCHOR_SIZES": None,
+    "SOLVER.STEPS": int,
+    "TEST.BBOX_AUG.SCALES": int,
+    "TEST.EXPECTED_RESULTS": None,
+}
+
+
+class Config(CfgNode):
+    def merge_from_file(self, cfg_filename: str | os.PathLike[str]) -> None:
+        """Merge a YAML file; a bare name also finds a shipped config."""
+        path = find_config_file(cfg_filename)
+        try:
+            root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
+            if root is not None and not isinstance(root, yaml.MappingNode):
+                raise DetlibError("expected `KEY: value` lines.")
+            values: dict[str, Any] = {}
+            for key, value in _entries(root) if root is not None else ():
+                if values.setdefault(key, value) != value:
+                    raise DetlibError(f"{key} is set twice, to {values[key]!r} and {value!r}.")
+            self.set_values(values)
+        except (OSError, yaml.YAMLError, DetlibError) as error:
+            raise DetlibError(f"In the config file {path}: {error}") from error
+
+    def merge_from_list(self, cfg_list: Sequence[Any]) -> None:
+        if len(cfg_list) % 2:
+            raise DetlibError(
+                f"Overrides come as KEY VALUE pairs, but one has no value: {list(cfg_list)}."
+            )
+        self.set_values(dict(zip(cfg_list[::2], cfg_list[1::2], strict=True)))
+
+    def set_values(self, values: Mapping[str, Any], new_keys: bool = False) -> None:
+        """Set dotted keys. As yacs's merges do, this also works on a frozen node."""
+        for key, value in values.items():
+            *sections, name = key.split(".")
+            node: Any = self
+            for section in sections:
+                if new_keys:
+                    node.setdefault(section, Config())
+                node = node.get(section) if isinstance(node, dict) else None
+            if (
+                isinstance(node, CfgNode)
+                and name not in node
+                and (new_keys or node.is_new_allowed())
+            ):
+                node[name] = _literal(value)
+            elif not isinstance(node, dict) or name not in node:
+                raise DetlibError(f"Unknown config key {key}.{self._nearest(key)}")
+            elif not isinstance(node[name], dict):
+                node[name] = convert(key, value, node[name])
+            elif value != "":
+                raise DetlibError(f"{key} is a section; set one of its keys, not {value!r}.")
+
+    def _nearest(self, key: str) -> str:
+        keys = list(flatten(self))
+        same_name = [k for k in keys if k.split(".")[-1] == key.upper().split(".")[-1]]
+        return f" Did you mean {same_name[0]}?" if len(same_name) == 1 else suggest(key, keys)
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested sections as dotted keys."""
+    flat = {}
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{name}."))
+        else:
+            flat[prefix + name] = value
+    return flat
+
+
+def to_plain(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested dicts, which `torch.load` takes with `weights_only=True`."""
+    return {k: to_plain(v) if isinstance(v, Mapping) else v for k, v in tree.items()}
+
+
+def shipped_configs() -> Path:
+    package = Path(__file__).resolve().parents[1]
+    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+
+
+def find_config_file(name: str | os.PathLike[str]) -> Path:
+    path = Path(name).expanduser()
+    shipped = shipped_configs()
+    for candidate in (path, shipped / path, shipped.parent / path):
+        if candidate.is_file():
+            return candidate
+    names = [file.relative_to(shipped).as_posix() for file in shipped.rglob("*.yaml")]
+    raise DetlibError(
+        f"No config file at {path.absolute()}, and no shipped config has that name."
+        f"{suggest(path.name, names)}"
+    )
+
+
+def _entries(node: yaml.Node, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in node.value:
+        if key.value == "<<":
+            yield from _entries(value, prefix)
+        elif isinstance(value, yaml.MappingNode):
+            yield from _entries(value, f"{prefix}{key.value}.")
+        else:
+            yield f"{prefix}{key.value}", yaml.BaseLoader("").construct_document(value)
+
+
+def convert(key: str, value: Any, like: Any) -> Any:
+    """`value` as the type of `like`, the key's present value."""
+    if not isinstance(like, tuple | list):
+        return _scalar(key, value, type(like)) if type(like) in _EXPECTED else _literal(value)
+    kind = _ITEM_TYPES.get(key, type(like[0]) if like else None)
+    items = _items(key, value, kind)
+    if kind in _EXPECTED:
+        return type(like)(_scalar(key, item, kind) for item in items)
+    return type(like)(_literal(item) for item in items)
+
+
+def _items(key: str, value: Any, kind: type | None) -> Sequence[Any]:
+    if not isinstance(value, str):
+        return value if isinstance(value, tuple | list) else [value]
+    text = value.strip()
+    if text and kind is str and text[0] not in "([\"'":
+        return [text]  # one name or path, which may hold commas
+    inner = text[1:-1] if text[:1] + text[-1:] in ("()", "[]") else text
+    try:
+        if kind is str:
+            inner = inner.replace("\\", "\\\\") if '"' in inner else inner  # paths, not escapes
+            return list(yaml.load(f"[{inner}]", yaml.BaseLoader))
+        return list(yaml.load(f"[{inner}]".replace("(", "[").replace(")", "]"), yaml.BaseLoader))
+    except yaml.YAMLError:
+        raise DetlibError(f"{key} must be a list such as (a, b), not {value!r}.") from None
+
+
+def _scalar(key: str, value: Any, kind: Any) -> Any:
+    try:
+        if isinstance(value, tuple | list | dict):
+            raise ValueError
+        if kind is str:
+            text = "" if value in (None, "None", "null", "~") and "CLASS" not in key else str(value)
+            quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
+            return text[1:-1] if quoted and "CLASS" not in key else text
+        if kind is bool:
+            return _BOOLEANS[str(value).strip().lower()]
+        number = float(value)
+        if isinstance(value, bool) or not math.isfinite(number) or kind(number) != number:
+            raise ValueError
+        return kind(number)
+    except (KeyError, TypeError, ValueError):
+        raise DetlibError(f"{key} must be {_EXPECTED[kind]}, not {value!r}.") from None
+
+
+def _literal(value: Any) -> Any:
+    """A value for a key that has no type to go by."""
+    if isinstance(value, tuple | list):
+        return type(value)(_literal(item) for item in value)
+    try:
+        return ast.literal_eval(value) if isinstance(value, str) else value
+    except (SyntaxError, ValueError):
+        return value
