@@ -1,0 +1,40 @@
+"""Tensor ops. Each has one public function, which picks its reference or its kernel."""
+
+from detlib.ops.boxes import box_area, box_iou, box_sides, clip_boxes, decode_boxes, encode_boxes
+from detlib.ops.conv import conv_relu
+from detlib.ops.dispatch import force_kernels, kernels_run_on
+from detlib.ops.fold import fold_norm, norm_affine
+from detlib.ops.matching import match_boxes
+from detlib.ops.nms import batched_nms
+from detlib.ops.padding import masked_sum, rows_for, scatter_rows, take, top_scores, valid_rows
+from detlib.ops.patches import gather_patches
+from detlib.ops.rasterize import rasterize
+from detlib.ops.roi_align import roi_align, roi_levels
+from detlib.ops.sampling import sample_balanced
+
+__all__ = [
+    "batched_nms",
+    "box_area",
+    "box_iou",
+    "box_sides",
+    "clip_boxes",
+    "conv_relu",
+    "decode_boxes",
+    "encode_boxes",
+    "fold_norm",
+    "force_kernels",
+    "gather_patches",
+    "kernels_run_on",
+    "masked_sum",
+    "match_boxes",
+    "norm_affine",
+    "rasterize",
+    "roi_align",
+    "roi_levels",
+    "rows_for",
+    "sample_balanced",
+    "scatter_rows",
+    "take",
+    "top_scores",
+    "valid_rows",
+]

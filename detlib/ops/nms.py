@@ -1,0 +1,69 @@
+"""Batched non-maximum suppression."""
+
+import torch
+import torchvision  # noqa: F401  (registers torch.ops.torchvision)
+from torch import Tensor
+
+from detlib.ops.dispatch import use_kernel
+
+
+def batched_nms(
+    boxes: Tensor, valid: Tensor, threshold: float, limit: int, labels: Tensor | None = None
+) -> Tensor:
+    """Greedy NMS on each row of `boxes` [B, N, 4], which are sorted best first.
+
+    A box suppresses later ones whose IoU with it is above `threshold` and, given `labels`
+    [B, N], whose label is the same. A threshold of 0 or less suppresses nothing. Returns the
+    indices of the first `limit` survivors, [B, limit], padded with -1.
+    """
+    if threshold <= 0:
+        threshold = 2.0
+    if use_kernel(boxes):
+        return torch.ops.detlib.batched_nms(boxes.float(), valid, threshold, limit, labels)
+    return _reference(boxes.float(), valid, threshold, limit, labels)
+
+
+def _reference(
+    boxes: Tensor, valid: Tensor, threshold: float, limit: int, labels: Tensor | None
+) -> Tensor:
+    # torchvision's boxes exclude their far edge.
+    boxes = torch.cat([boxes[..., :2], boxes[..., 2:] + 1], -1)
+    rows: list[Tensor] = []
+    for row in range(boxes.size(0)):
+        index = torch.nonzero(valid[row])[:, 0]
+        candidates = boxes[row].index_select(0, index)
+        if labels is None:
+            kept = _survivors(candidates, threshold)
+        else:
+            kept = _survivors_by_label(candidates, labels[row].index_select(0, index), threshold)
+        padding = torch.full([limit], -1, dtype=torch.int64, device=boxes.device)
+        rows.append(torch.cat([index.index_select(0, kept), padding])[:limit])
+    return torch.stack(rows)
+
+
+def _survivors(boxes: Tensor, threshold: float) -> Tensor:
+    rank = torch.arange(boxes.size(0), dtype=torch.float32, device=boxes.device)
+    return torch.ops.torchvision.nms(boxes, -rank, threshold)
+
+
+def _survivors_by_label(boxes: Tensor, labels: Tensor, threshold: float) -> Tensor:
+    # A loop, because shifting each label's boxes apart costs float32 its sub-pixel digits.
+    kept = [labels.new_zeros([0], dtype=torch.int64)]
+    for label in torch.unique(labels):
+        members = torch.nonzero(labels == label)[:, 0]
+        kept.append(members[_survivors(boxes[members], threshold)])
+    return torch.cat(kept).sort()[0]
+
+
+@torch.library.custom_op("detlib::batched_nms", mutates_args=())
+def _kernel(
+    boxes: Tensor, valid: Tensor, threshold: float, limit: int, labels: Tensor | None
+) -> Tensor:
+    from detlib.ops.kernels import nms
+
+    return nms.run(boxes, valid, threshold, limit, labels)
+
+
+@_kernel.register_fake
+def _(boxes: Tensor, valid: Tensor, threshold: float, limit: int, labels: Tensor | None) -> Tensor:
+    return boxes.new_empty(boxes.size(0), limit, dtype=torch.int64)

@@ -1,0 +1,52 @@
+"""Working with padded tensors without asking the device how full they are."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from detlib.ops.dispatch import use_kernel
+
+
+def take(values: Tensor, index: Tensor) -> Tensor:
+    """Pick `index` [B, K] from each row of `values`, [B, N] or [B, N, C]."""
+    if values.dim() == 3:
+        index = index[:, :, None].expand(-1, -1, values.size(2))
+    return values.gather(1, index)
+
+
+def top_scores(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The best `count` of each row and their indices; a shorter row is padded with -inf."""
+    best, index = scores.topk(min(count, scores.size(1)), dim=1)
+    missing = [0, count - best.size(1)]
+    return F.pad(best, missing, value=float("-inf")), F.pad(index, missing)
+
+
+def valid_rows(valid: Tensor, size: int | None = None) -> Tensor:
+    """Indices into a flat mask that cover all its true entries, in order.
+
+    With `size`, which must be at least their number, that many indices: false entries fill
+    the rest. Without it, every index where shapes must be static, else only the true ones.
+    """
+    if size is not None:
+        return torch.sort((~valid).to(torch.uint8), stable=True)[1][:size]
+    if use_kernel(valid):
+        return torch.arange(valid.size(0), device=valid.device)
+    return torch.nonzero(valid)[:, 0]
+
+
+def rows_for(count: Tensor) -> int:
+    """Read a count from the device, as a `size` for `valid_rows`.
+
+    On the kernel path it is rounded up, because cuDNN plans anew for every size it meets.
+    """
+    step = 64 if use_kernel(count) else 1
+    return max(1, (int(count) + step - 1) // step) * step
+
+
+def scatter_rows(values: Tensor, rows: Tensor, total: int) -> Tensor:
+    """Undo `valid_rows`: `total` rows, zero except at `rows`."""
+    return values.new_zeros([total] + list(values.shape[1:])).index_copy(0, rows, values)
+
+
+def masked_sum(values: Tensor, mask: Tensor) -> Tensor:
+    return torch.where(mask, values, 0.0).sum()

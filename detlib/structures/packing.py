@@ -1,0 +1,92 @@
+"""The library boundary: between per-image objects and the model's padded tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from detlib.errors import DetlibError, NonFiniteError
+from detlib.structures.batch import Detections, Images, Targets
+from detlib.structures.bounding_box import BoxList
+from detlib.structures.image_list import ImageList
+from detlib.structures.segmentation_mask import SegmentationMask
+
+# With `bucketed`, nearly all batches share one capacity, and so one CUDA graph. The kernels'
+# time follows the real counts, not these.
+_OBJECT_CAPACITY = 128
+_EDGE_CAPACITY_PER_IMAGE = 8192
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Apply `function` to each tensor in nested tuples, named tuples, lists and dicts."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        items = [map_tensors(function, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
+
+
+def pack_images(images: ImageList) -> Images:
+    sizes = torch.tensor(images.image_sizes).to(images.tensors.device, non_blocking=True)
+    return Images(images.tensors, sizes)
+
+
+def pack_targets(targets: Sequence[BoxList], bucketed: bool = False) -> Targets:
+    """Pad each image's objects to one count. Nothing is dropped: the capacity grows to fit."""
+    slots = max(1, *map(len, targets))
+    slots = _capacity(slots, _OBJECT_CAPACITY) if bucketed else slots
+    boxes = targets[0].bbox.new_zeros(len(targets), slots, 4)
+    labels = boxes.new_zeros(len(targets), slots, dtype=torch.int64)
+    ranges = torch.zeros(len(targets), slots, 2, dtype=torch.int64)
+    outlines, num_edges = [], 0
+    for image, target in enumerate(targets):
+        if not len(target):
+            continue
+        if not target.has_field("labels"):
+            raise DetlibError("Each training target needs a `labels` field.")
+        boxes[image, : len(target)] = target.convert("xyxy").bbox
+        labels[image, : len(target)] = torch.as_tensor(target.get_field("labels"))
+        if target.has_field("masks"):
+            masks = _as_masks(target)
+            ranges[image, : len(target)] = masks.ranges + num_edges
+            outlines.append(masks.edges)
+            num_edges += len(masks.edges)
+    rows = _capacity(num_edges, _EDGE_CAPACITY_PER_IMAGE * len(targets)) if bucketed else num_edges
+    edges = torch.cat([*outlines, torch.zeros(max(1, rows) - num_edges, 5)])
+    return Targets(boxes, labels, labels > 0, edges, ranges)
+
+
+def _as_masks(target: BoxList) -> SegmentationMask:
+    masks = target.get_field("masks")
+    if not isinstance(masks, SegmentationMask):
+        masks = SegmentationMask(masks, target.size, "mask")
+    if len(masks) != len(target) or masks.size != target.size:
+        raise DetlibError(f"The masks, {masks}, do not go with the boxes, {target}.")
+    return masks
+
+
+def _capacity(needed: int, smallest: int) -> int:
+    while smallest < needed:
+        smallest *= 4
+    return smallest
+
+
+def unpack_detections(detections: Detections, sizes: Sequence[Sequence[int]]) -> list[BoxList]:
+    """A BoxList for each image (`sizes` are heights and widths), ordered by class, then score."""
+    if not detections.finite:
+        raise NonFiniteError("The network's output is NaN or infinite.")
+    counts = detections.valid.sum(1).tolist()
+    results = []
+    for image, (count, (height, width)) in enumerate(zip(counts, sizes, strict=True)):
+        labels, order = detections.labels[image, :count].sort(stable=True)
+        result = BoxList(detections.boxes[image, order], (width, height))
+        result.add_field("scores", detections.scores[image, order])
+        result.add_field("labels", labels)
+        if detections.masks is not None:
+            result.add_field("mask", detections.masks[image, order, None])
+        results.append(result)
+    return results

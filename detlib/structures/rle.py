@@ -1,0 +1,47 @@
+"""COCO's run-length masks, handled without a full-size bitmap."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pycocotools import mask as coco_mask
+
+
+def rle_counts(counts: Any) -> NDArray[np.int64]:
+    """The run lengths of an RLE's `counts`, compressed or not.
+
+    pycocotools only decodes to a bitmap. Its text holds five bits a character, offset by 48,
+    low bits first; bit 5 continues a number and bit 4 of its last character is the sign. From
+    the fourth on, a number is the difference from the run two before.
+    """
+    if not isinstance(counts, str | bytes):
+        return np.asarray(counts, np.int64)
+    text = counts.encode() if isinstance(counts, str) else counts
+    codes = np.frombuffer(text, np.uint8).astype(np.int64) - 48
+    ends = np.flatnonzero((codes & 32) == 0)
+    if not len(ends):
+        return np.zeros(0, np.int64)
+    codes, lengths = codes[: ends[-1] + 1], np.diff(ends, prepend=-1)
+    starts = ends + 1 - lengths
+    shifts = 5 * (np.arange(len(codes)) - starts.repeat(lengths))
+    runs = np.add.reduceat((codes & 31) << shifts, starts)
+    runs -= (codes[ends] >> 4 & 1) << (5 * lengths)
+    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    return runs
+
+
+def encode_patch(
+    patch: NDArray[np.bool_], left: int, top: int, size: tuple[int, int]
+) -> dict[str, Any]:
+    """The compressed RLE of an image of `size` (width, height) that is empty but for `patch`."""
+    width, height = size
+    framed = np.zeros((patch.shape[1], patch.shape[0] + 2), bool)
+    framed[:, 1:-1] = patch.T
+    column, row = np.divmod(np.flatnonzero(framed[:, 1:] != framed[:, :-1]), patch.shape[0] + 1)
+    changes = (column + left) * height + row + top
+    if patch.shape[0] == height:  # a run that ends one column and starts the next is one run
+        changes, repeats = np.unique(changes, return_counts=True)
+        changes = changes[repeats == 1]
+    counts = np.diff(changes[changes < height * width], prepend=0, append=height * width)
+    rle = coco_mask.frPyObjects({"size": [height, width], "counts": counts.tolist()}, height, width)
+    return {"size": [height, width], "counts": rle["counts"].decode()}
