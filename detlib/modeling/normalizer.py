@@ -1,0 +1,59 @@
+"""The model's way in: raw or normalised images to padded network input."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from detlib.modeling.layers import Float32Buffers
+from detlib.structures import Images
+from detlib.structures.image_list import round_up
+
+
+class PixelAffine(Float32Buffers):
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float], bgr255: bool) -> None:
+        super().__init__()
+        self.bgr = bgr255
+        centre, spread = torch.tensor(mean).view(3, 1, 1), torch.tensor(std).view(3, 1, 1)
+        self.register_buffer("scale", 1 / spread / (1 if bgr255 else 255), persistent=False)
+        self.register_buffer("shift", -centre / spread, persistent=False)
+
+    def forward(self, rgb: Tensor) -> Tensor:
+        return (rgb.flip(1) if self.bgr else rgb) * self.scale + self.shift
+
+
+class Normalizer(nn.Module):
+    """Normalises uint8 RGB, pads, and casts to the dtype that the network runs in."""
+
+    like_weights: Tensor
+
+    def __init__(
+        self, mean: Sequence[float], std: Sequence[float], bgr255: bool, size_divisibility: int
+    ) -> None:
+        super().__init__()
+        self.affine = PixelAffine(mean, std, bgr255)
+        self.size_divisibility = size_divisibility
+        self.register_buffer("like_weights", torch.zeros(1, 1), persistent=False)
+
+    def forward(self, images: Images) -> Tensor:
+        # A product with no rows does no work, and has the dtype that the weights, autocast or
+        # any other mechanism give to real ones.
+        dtype = F.linear(self.like_weights[:0], self.like_weights).dtype
+        x = images.pixels
+        height, width = x.size(2), x.size(3)
+        if x.is_floating_point():
+            x = x.to(dtype)
+        else:
+            rows = torch.arange(height, device=x.device) < images.sizes[:, :1]
+            columns = torch.arange(width, device=x.device) < images.sizes[:, 1:]
+            inside = rows[:, None, :, None] & columns[:, None, None, :]
+            x = self.affine(x).to(dtype).mul_(inside)
+        right = round_up(width, self.size_divisibility) - width
+        below = round_up(height, self.size_divisibility) - height
+        if right > 0 or below > 0:
+            x = F.pad(x, [0, right, 0, below])
+        return x.contiguous(memory_format=torch.channels_last)

@@ -1,0 +1,62 @@
+"""The built-in mask feature extractors and predictors."""
+
+import torch
+from torch import Tensor, nn
+
+from detlib import ops
+from detlib.config import Config
+from detlib.modeling.layers import Conv2d, initialise
+from detlib.modeling.registry import ROI_MASK_FEATURE_EXTRACTORS, ROI_MASK_PREDICTOR
+from detlib.modeling.roi_heads.pooler import Pooler
+from detlib.structures import Rois
+
+
+@ROI_MASK_FEATURE_EXTRACTORS.register("MaskRCNNFPNFeatureExtractor")
+class MaskExtractor(nn.ModuleDict):
+    def __init__(self, cfg: Config, in_channels: int) -> None:
+        head = cfg.MODEL.ROI_MASK_HEAD
+        super().__init__({"pooler": Pooler.from_config(head)})
+        self.out_channels = in_channels
+        for number, channels in enumerate(head.CONV_LAYERS, 1):
+            conv = Conv2d(
+                self.out_channels, channels, 3, 1, head.DILATION, head.DILATION, relu=True
+            )
+            self[f"mask_fcn{number}"], self.out_channels = initialise(conv, "he"), channels
+
+    def forward(self, features: list[Tensor], rois: Rois) -> Tensor:
+        x = self["pooler"](features, rois)
+        for layer in self.values():
+            if not hasattr(layer, "scales"):
+                x = layer(x)
+        return x
+
+
+@ROI_MASK_PREDICTOR.register("MaskRCNNC4Predictor")
+class MaskPredictor(nn.Module):
+    """A 2x2 stride-2 deconvolution, a ReLU and a 1x1 convolution."""
+
+    def __init__(self, cfg: Config, in_channels: int) -> None:
+        super().__init__()
+        channels = cfg.MODEL.ROI_MASK_HEAD.CONV_LAYERS[-1]
+        classes = cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES
+        self.conv5_mask = initialise(nn.ConvTranspose2d(in_channels, channels, 2, 2), "he")
+        self.mask_fcn_logits = initialise(Conv2d(channels, classes, 1), "he")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.mask_fcn_logits(self.conv5_mask(x).relu())
+
+    def forward_class(self, x: Tensor, labels: Tensor) -> Tensor:
+        count, _, height, width = x.shape
+        up_bias, class_bias = self.conv5_mask.bias, self.mask_fcn_logits.bias
+        assert up_bias is not None
+        assert class_bias is not None
+        # The deconvolution's taps do not overlap, so it is a 1x1 convolution to four times the
+        # channels, which fuses with its ReLU. Only the logits are put in image order.
+        taps = self.conv5_mask.weight.permute(2, 3, 1, 0).flatten(0, 2)[:, :, None, None]
+        hidden = ops.conv_relu(x, taps.to(x.dtype), up_bias.repeat(4).to(x.dtype), None, 1, 0, 1, 1)
+        hidden = hidden.permute(0, 2, 3, 1).reshape(count, height * width * 4, up_bias.size(0))
+        weight = self.mask_fcn_logits.weight.flatten(1).index_select(0, labels).to(x.dtype)
+        logits = torch.bmm(weight[:, None], hidden.transpose(1, 2)).float()
+        logits = logits + class_bias.index_select(0, labels)[:, None, None]
+        logits = logits.view(count, height, width, 2, 2).transpose(2, 3)
+        return logits.reshape(count, height * 2, width * 2)

@@ -1,0 +1,51 @@
+"""The RPN's convolutional head."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from detlib.config import Config
+from detlib.modeling.layers import Conv2d, initialise
+from detlib.modeling.registry import RPN_HEADS
+
+
+@RPN_HEADS.register("SingleConvRPNHead")
+class RPNHead(nn.Module):
+    def __init__(self, cfg: Config, in_channels: int, num_anchors: int) -> None:
+        super().__init__()
+        self.conv = initialise(Conv2d(in_channels, in_channels, 3, padding=1, relu=True), 0.01)
+        self.cls_logits = initialise(Conv2d(in_channels, num_anchors, 1), 0.01)
+        self.bbox_pred = initialise(Conv2d(in_channels, num_anchors * 4, 1), 0.01)
+        self.num_anchors = num_anchors
+
+    def forward(self, features: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        weight, bias = self._outputs(features[0].dtype)
+        logits, deltas = [], []
+        for feature in features:
+            both = F.linear(self.conv(feature).permute(0, 2, 3, 1), weight, bias)
+            level_logits, level_deltas = self._split(both)
+            logits.append(level_logits.permute(0, 3, 1, 2))
+            deltas.append(level_deltas.permute(0, 3, 1, 2))
+        return logits, deltas
+
+    def forward_patches(self, patches: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs at the centres of [B, S, 9, C] patches: [B, S, A] and [B, S, A * 4]."""
+        dtype, conv_bias = patches.dtype, self.conv.bias
+        assert conv_bias is not None
+        taps = self.conv.weight.permute(0, 2, 3, 1).flatten(1).to(dtype)
+        hidden = F.relu(F.linear(patches.flatten(2), taps, conv_bias.to(dtype)))
+        weight, bias = self._outputs(dtype)
+        return self._split(F.linear(hidden, weight, bias))
+
+    def _outputs(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Both 1x1 layers as one matrix, padded for tensor cores, to read the hidden map once."""
+        logit_bias, delta_bias = self.cls_logits.bias, self.bbox_pred.bias
+        assert logit_bias is not None
+        assert delta_bias is not None
+        spare = -5 * self.num_anchors % 8
+        weight = torch.cat([self.cls_logits.weight, self.bbox_pred.weight]).flatten(1)
+        bias = torch.cat([logit_bias, delta_bias])
+        return F.pad(weight, [0, 0, 0, spare]).to(dtype), F.pad(bias, [0, spare]).to(dtype)
+
+    def _split(self, both: Tensor) -> tuple[Tensor, Tensor]:
+        return both[..., : self.num_anchors], both[..., self.num_anchors : 5 * self.num_anchors]

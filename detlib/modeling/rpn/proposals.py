@@ -1,0 +1,84 @@
+"""From the RPN's outputs to a fixed number of proposals."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from detlib import ops
+from detlib.modeling.box_coder import BoxCoder
+from detlib.modeling.selection import all_finite
+
+
+class Proposals(NamedTuple):
+    """Each image's proposals, best first, then padding."""
+
+    boxes: Tensor  # [B, P, 4]
+    logits: Tensor  # [B, P]
+    valid: Tensor  # [B, P]
+    finite: Tensor  # []
+
+
+class ProposalSelector(nn.Module):
+    """Top scores and NMS within each level, then the best of all levels.
+
+    Each limit is a pair: its value in training, then in testing.
+    """
+
+    def __init__(
+        self,
+        *,
+        pre_nms: tuple[int, int],
+        post_nms: tuple[int, int],
+        across_levels: tuple[int, int],
+        nms_threshold: float,
+        min_size: int,
+        shared_by_pairs: bool,
+    ) -> None:
+        super().__init__()
+        self.train_limits = (pre_nms[0], post_nms[0], across_levels[0])
+        self.test_limits = (pre_nms[1], post_nms[1], across_levels[1])
+        self.nms_threshold, self.min_size = nms_threshold, min_size
+        self.shared_by_pairs = shared_by_pairs
+        self.coder = BoxCoder((1, 1, 1, 1), beta=1 / 9)
+
+    def forward(
+        self, logits: list[Tensor], deltas: list[Tensor], anchors: list[Tensor], sizes: Tensor
+    ) -> Proposals:
+        """Each level gives [B, N] logits, [B, N, 4] deltas and [N, 4] anchors."""
+        pre_nms, post_nms, limit = self.train_limits if self.training else self.test_limits
+        batch, levels = sizes.size(0), len(logits)
+        top_logits, top_deltas, top_anchors = [], [], []
+        for level in range(levels):
+            best, index = ops.top_scores(logits[level], pre_nms)
+            top_logits.append(best)
+            top_deltas.append(ops.take(deltas[level], index))
+            top_anchors.append(ops.take(anchors[level].expand(batch, -1, -1), index))
+        scores, moves = torch.cat(top_logits, 1).float(), torch.cat(top_deltas, 1)
+        # NaN sorts first, so the best of each level shows whether any is broken.
+        finite = all_finite(scores[:, ::pre_nms]) & all_finite(moves)
+        boxes = ops.clip_boxes(self.coder.decode(moves, torch.cat(top_anchors, 1)), sizes)
+        valid = (scores > float("-inf")) & (ops.box_sides(boxes) >= self.min_size).all(2)
+
+        boxes, scores = boxes.view(-1, pre_nms, 4), scores.view(-1, pre_nms)
+        post_nms = min(pre_nms, post_nms)
+        kept = ops.batched_nms(boxes, valid.view(-1, pre_nms), self.nms_threshold, post_nms)
+        index = kept.clamp(min=0)
+        scores = torch.where(kept >= 0, ops.take(scores, index), float("-inf")).view(batch, -1)
+        boxes = ops.take(boxes, index).view(batch, -1, 4)
+        if levels > 1:
+            scores, index = scores.topk(min(limit, levels * post_nms), dim=1)
+            boxes = ops.take(boxes, index)
+        valid = scores > float("-inf")
+        if levels > 1 and self.training and self.shared_by_pairs:
+            valid = valid & _best_of_each_pair(scores, limit)
+        return Proposals(torch.where(valid[..., None], boxes, 0.0), scores, valid, finite)
+
+
+def _best_of_each_pair(scores: Tensor, limit: int) -> Tensor:
+    """Upstream limits a process's whole batch, and its recipes put two images on each."""
+    batch, count = scores.shape
+    pairs = F.pad(scores, [0, 0, 0, batch % 2], value=float("-inf")).view(-1, 2 * count)
+    best = pairs.topk(min(limit, 2 * count), dim=1, sorted=False)[1]
+    return torch.zeros_like(pairs).scatter_(1, best, 1.0).view(-1, count)[:batch] > 0

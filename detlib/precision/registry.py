@@ -1,0 +1,72 @@
+"""Finding a strategy by name."""
+
+from collections.abc import Callable
+from importlib.metadata import entry_points
+from typing import TypeVar
+
+import torch
+
+from detlib.config.resolver import resolve_device
+from detlib.errors import DetlibError, suggest
+from detlib.precision.base import Strategy
+from detlib.registry import Registry
+
+_ENTRY_POINTS = "detlib.precision"
+_STRATEGIES = Registry[type[Strategy]]("DTYPE")
+Subclass = TypeVar("Subclass", bound=type[Strategy])
+
+
+def register(name: str) -> Callable[[Subclass], Subclass]:
+    """A class decorator that makes a `Strategy` subclass available as `DTYPE name`."""
+    if name == "auto":
+        raise DetlibError("The name 'auto' is reserved.")
+    return _STRATEGIES.register(name)
+
+
+def names() -> list[str]:
+    """Every strategy, with those that installed packages offer through entry points."""
+    return list(dict.fromkeys([*_STRATEGIES, *(e.name for e in entry_points(group=_ENTRY_POINTS))]))
+
+
+def default_name(device: torch.device) -> str:
+    """What `auto` means for a new run. GPUs before capability 8 only emulate bfloat16."""
+    if device.type != "cuda":
+        return "float32"
+    capability = torch.cuda.get_device_capability(device)
+    if capability >= (8, 0):
+        return "bfloat16"
+    # Turing cards without tensor cores report the same capability as those with them.
+    name = torch.cuda.get_device_name(device)
+    lacking = any(
+        family in name
+        for family in (
+            "GTX 16",
+            "MX4",
+            "MX5",
+            "T400",
+            "T500",
+            "T550",
+            "T600",
+            "T1000",
+            "T1200",
+            "T2000",
+        )
+    )
+    return "float16" if capability >= (7, 0) and not lacking else "float32"
+
+
+def build(name: str = "auto", device: str | torch.device = "auto") -> Strategy:
+    """The named strategy, for one model on `device`; an error if it cannot run there."""
+    device = resolve_device(device)
+    name = default_name(device) if name == "auto" else name
+    if name not in names():
+        raise DetlibError(
+            f"Unknown DTYPE {name!r}.{suggest(name, names())} "
+            f"Valid values: auto, {', '.join(names())}."
+        )
+    if name not in _STRATEGIES:
+        loaded = entry_points(group=_ENTRY_POINTS)[name].load()
+        _STRATEGIES.setdefault(name, loaded)  # importing it may have registered it
+    strategy = _STRATEGIES[name](device)
+    strategy.name = name
+    return strategy
