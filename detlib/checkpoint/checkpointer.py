@@ -1,0 +1,144 @@
+"""Saving and restoring a run."""
+
+import logging
+import os
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from detlib.checkpoint.optimizer_state import load_optimizer_state, optimizer_state
+from detlib.checkpoint.weights import load_weights
+from detlib.config import Config, resolve
+from detlib.config.node import flatten, to_plain
+from detlib.config.weights import FORMAT_VERSION, WeightsFile, read_weights
+from detlib.errors import DetlibError, NonFiniteError
+from detlib.files import atomic_write, write_text
+from detlib.precision import Strategy
+from detlib.structures import map_tensors
+
+logger = logging.getLogger(__name__)
+
+_POINTER = "last_checkpoint"
+_OWN_KEYS = {"format_version", "precision", "config", "classes", "optimizer", "scheduler"}
+
+
+def last_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
+    """The file that the folder's `last_checkpoint` names, even if the folder has moved."""
+    pointer = Path(folder) / _POINTER
+    if not pointer.is_file():
+        return None
+    written = pointer.read_text(encoding="utf-8-sig").strip()
+    for path in (pointer.with_name(PureWindowsPath(written).name or "-"), Path(written)):
+        if path.is_file():
+            return path
+    raise DetlibError(
+        f"{pointer} names {written!r}, which does not exist. Put a checkpoint's name in it, or "
+        "delete it to start again."
+    )
+
+
+class DetectronCheckpointer:
+    """Saves a model with its config, classes, precision and optimizer, and loads them again.
+
+    With a `strategy`, the order is `load`, then `strategy.prepare`, then `restore_precision`.
+    """
+
+    def __init__(
+        self,
+        cfg: Config,
+        model: nn.Module,
+        optimizer: Optimizer | None = None,
+        scheduler: Any = None,
+        save_dir: str | os.PathLike[str] = "",
+        save_to_disk: bool | None = None,
+        strategy: Strategy | None = None,
+    ) -> None:
+        self.cfg = resolve(cfg)
+        self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
+        self.save_dir, self.save_to_disk, self.strategy = save_dir, save_to_disk, strategy
+        self._precision: dict[str, Any] = {}
+
+    def save(self, name: str, **extra: Any) -> None:
+        """Write `name`.pth, and only then point `last_checkpoint` at it."""
+        if not self.save_dir or self.save_to_disk is False:
+            return
+        weights = self.strategy.model_state() if self.strategy else self.model.state_dict()
+        contents = {
+            "format_version": FORMAT_VERSION,
+            "model": weights,
+            "precision": self.strategy.state_dict() if self.strategy else {},
+            "config": to_plain(self.cfg),
+            "classes": list(self.cfg.MODEL.CLASS_NAMES),
+            "iteration": self.scheduler.last_epoch if self.scheduler else 0,
+            **extra,
+        }
+        if self.optimizer is not None:
+            contents["optimizer"] = optimizer_state(self.optimizer, self.model)
+        contents = map_tensors(_for_disk, contents)
+        path = Path(self.save_dir) / f"{name}.pth"
+        for key, tensor in contents["model"].items():
+            if not tensor.isfinite().all():
+                raise NonFiniteError(f"{path} was not written: {key} holds NaN or infinity.")
+        with atomic_write(path) as file:
+            try:
+                torch.save(contents, file)
+            except RuntimeError as error:  # torch's zip writer hides a failed write behind this
+                raise error.__context__ or error from None
+        write_text(path.with_name(_POINTER), str(path))
+        logger.info("Saved %s", path)
+
+    def load(
+        self, f: str | os.PathLike[str] | None = None, use_latest: bool = True
+    ) -> dict[str, Any]:
+        """Resume from the folder's last checkpoint and return its extras, such as `iteration`.
+
+        If there is none, or not `use_latest`, take the weights alone from `f`, to start from.
+        """
+        latest = last_checkpoint(self.save_dir) if use_latest and self.save_dir else None
+        if latest is not None:
+            return self.resume(read_weights(latest))
+        if f:
+            self.start_from(read_weights(os.fspath(f)))
+        return {}
+
+    def start_from(self, weights: WeightsFile) -> None:
+        self._check_conventions(weights)
+        classes = self.cfg.MODEL.CLASS_NAMES
+        new_classes = bool(weights.classes and classes) and weights.classes != classes
+        load_weights(self.model, weights, complete=False, new_classes=new_classes)
+
+    def resume(self, weights: WeightsFile) -> dict[str, Any]:
+        self._check_conventions(weights)
+        classes = self.cfg.MODEL.CLASS_NAMES
+        if weights.classes and classes and weights.classes != classes:
+            raise DetlibError(
+                f"{weights.path} was trained on other classes ({', '.join(weights.classes)}). "
+                "To fine-tune it, name it in MODEL.WEIGHT and use a new OUTPUT_DIR."
+            )
+        load_weights(self.model, weights, complete=True)
+        if self.optimizer is not None and "optimizer" in weights.entries:
+            load_optimizer_state(self.optimizer, self.model, weights.entries["optimizer"])
+        if self.scheduler is not None:
+            self.scheduler.seek(weights.entries.get("iteration", 0))
+        self._precision = weights.precision
+        return {key: value for key, value in weights.entries.items() if key not in _OWN_KEYS}
+
+    def restore_precision(self) -> None:
+        """Give the prepared strategy the resumed run's state, such as its loss scale."""
+        if self.strategy is not None and self._precision:
+            self.strategy.load_state_dict(self._precision)
+
+    def _check_conventions(self, weights: WeightsFile) -> None:
+        values = flatten(self.cfg)
+        if differing := [key for key, value in weights.conventions.items() if values[key] != value]:
+            raise DetlibError(
+                f"{weights.path} needs another {', '.join(differing)} than the model was built "
+                "with. Set MODEL.WEIGHT to this file before building the model."
+            )
+
+
+def _for_disk(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().contiguous()

@@ -1,0 +1,99 @@
+"""Filling a model from a weights file."""
+
+import logging
+import re
+from collections.abc import Collection
+
+from torch import nn
+
+from detlib.config.weights import WeightsFile
+from detlib.errors import DetlibError, bullets
+
+logger = logging.getLogger(__name__)
+
+_CLASS_LAYERS = re.compile(r"predictor\.(cls_score|bbox_pred|mask_fcn_logits)\.")
+_STAGE = re.compile(r"layer\d+")
+
+
+def match_key(key: str, available: Collection[str]) -> str | None:
+    """The longest dotted suffix of a model's key that the file has.
+
+    A suffix never starts inside a ResNet stage: `conv1.weight` fills the stem and no block.
+    """
+    parts = key.split(".")
+    for start in range(max(1, len(parts) - 1)):
+        if (suffix := ".".join(parts[start:])) in available:
+            return suffix
+        if _STAGE.fullmatch(parts[start]):
+            break
+    return None
+
+
+def load_weights(
+    model: nn.Module, weights: WeightsFile, *, complete: bool, new_classes: bool = False
+) -> None:
+    """Load `weights`, or raise and leave the model as it was.
+
+    If `complete`, as for testing and resuming, every layer must be filled. Otherwise only the
+    backbone's body must be, and layers that depend on the classes stay as initialised if they
+    do not fit or there are `new_classes`.
+    """
+    state = model.state_dict()
+    sources = {key: match_key(key, weights.tensors) for key in state}
+    anchors = {key for key in state if ".cell_anchors." in key}  # they come from the config
+    loaded, missing, renewed, misfits = {}, [], [], []
+    for key, source in sources.items():
+        if source is None:
+            missing += [key] * (key not in anchors and not key.endswith("num_batches_tracked"))
+            continue
+        tensor = weights.tensors[source]
+        fits = tensor.shape == state[key].shape or key in anchors
+        if not complete and _CLASS_LAYERS.search(key) and (new_classes or not fits):
+            renewed.append(key)
+        elif not fits:
+            misfits.append(f"{key}: {list(tensor.shape)} there, {list(state[key].shape)} here")
+        elif not tensor.isfinite().all():
+            misfits.append(f"{key}: holds NaN or infinity")
+        else:
+            loaded[key] = tensor
+
+    if misfits:
+        raise DetlibError(
+            f"{weights.path} does not fit the configured model:{bullets(misfits)}\n"
+            "Check the architecture and the classes (MODEL.CLASS_NAMES)."
+        )
+    if not loaded:
+        raise DetlibError(f"No key of {weights.path} matches the model.")
+    required = [key for key in missing if complete or key.startswith("backbone.body.")]
+    if required:
+        hint = "A trained detector is needed here." if complete else "Is it the same backbone?"
+        raise DetlibError(
+            f"{weights.path} leaves {len(required)} of the model's tensors unfilled:"
+            f"{bullets(_layers(required))}\n{hint}"
+        )
+    used = set(sources.values())
+    unused = [k for k in weights.tensors if k not in used and "num_batches_tracked" not in k]
+    if deeper := [key for key in unused if _is_extra_block(key, state)]:
+        raise DetlibError(
+            f"{weights.path} is for a deeper backbone than MODEL.BACKBONE.CONV_BODY; it also has:"
+            f"{bullets(_layers(deeper))}"
+        )
+
+    model.load_state_dict(loaded, strict=False)
+    logger.info("Loaded %d tensors from %s", len(loaded), weights.path)
+    for keys, meaning in (
+        (missing, "Not in the file, so newly initialised"),
+        (renewed, "Re-created for the new classes"),
+        (unused, "In the file but not used"),
+    ):
+        if keys:
+            logger.info("%s: %s", meaning, ", ".join(_layers(keys)))
+
+
+def _layers(keys: list[str]) -> list[str]:
+    return list(dict.fromkeys(key.rpartition(".")[0] or key for key in keys))
+
+
+def _is_extra_block(key: str, state: Collection[str]) -> bool:
+    block = re.search(r"(?:^|\.)(layer\d+\.)\d+\.conv1\.weight$", key)
+    return block is not None and any(f".{block[1]}" in name for name in state)

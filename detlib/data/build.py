@@ -1,0 +1,137 @@
+"""Datasets and loaders from a config."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import ConcatDataset
+
+from detlib.config import Config, resolve
+from detlib.config.catalog import locate_dataset
+from detlib.data.coco import COCODataset
+from detlib.data.loader import BatchMaker, Loader
+from detlib.data.sampling import (
+    BatchPlan,
+    aspect_buckets,
+    derive_seed,
+    equal_shape_batches,
+    training_batches,
+)
+from detlib.data.transforms import build_transforms
+from detlib.errors import DetlibError
+from detlib.structures.image_list import round_up
+
+
+class Concatenated(ConcatDataset[Any]):
+    def get_img_info(self, index: int) -> dict[str, Any]:
+        part = bisect.bisect_right(self.cumulative_sizes, index)
+        dataset: Any = self.datasets[part]
+        return dataset.get_img_info(index - (self.cumulative_sizes[part - 1] if part else 0))
+
+
+def open_datasets(cfg: Config, is_train: bool) -> list[Any]:
+    """Read and check `DATASETS.TRAIN` or `DATASETS.TEST`. The config need not be resolved."""
+    key = "TRAIN" if is_train else "TEST"
+    locations = [locate_dataset(entry) for entry in cfg.DATASETS[key]]
+    if is_train and not locations:
+        raise DetlibError("DATASETS.TRAIN is empty. Set it to a COCO JSON file or a catalog name.")
+    for location in locations:
+        location.check()
+    datasets = [COCODataset(location.annotations, location.images) for location in locations]
+    for dataset in datasets:
+        dataset.with_masks = cfg.MODEL.MASK_ON
+        if is_train:
+            dataset.report_training_gaps()
+    if is_train and cfg.MODEL.MASK_ON:
+        if not any(dataset.annotations.masks.present.any() for dataset in datasets):
+            raise DetlibError(
+                "MODEL.MASK_ON is True, but the training data has no masks. "
+                "Set MODEL.MASK_ON False to train boxes alone."
+            )
+    return datasets
+
+
+def with_classes(cfg: Config, dataset: Any) -> Any:
+    if cfg.MODEL.CLASS_NAMES and hasattr(dataset, "use_classes"):
+        dataset.use_classes(cfg.MODEL.CLASS_NAMES)
+    return dataset
+
+
+def image_sizes(dataset: Any) -> NDArray[np.int64]:
+    """[N, 2] heights and widths."""
+    infos = map(dataset.get_img_info, range(len(dataset)))
+    return np.array([(info["height"], info["width"]) for info in infos], np.int64)
+
+
+def training_loader(
+    cfg: Config,
+    datasets: Sequence[Any],
+    start_iter: int = 0,
+    *,
+    passes: int = 1,
+    packed: bool = True,
+    bucketed: bool = False,
+) -> Loader:
+    """The batches from `start_iter` to `MAX_ITER`, each split into `passes` equal parts.
+
+    `bucketed` pads to the few shapes that CUDA graphs need, not to each batch's largest image.
+    """
+    datasets = [with_classes(cfg, dataset) for dataset in datasets]
+    dataset = datasets[0] if len(datasets) == 1 else Concatenated(datasets)
+    transform, sizes = build_transforms(cfg, True), image_sizes(dataset)
+    total, end = cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.MAX_ITER
+    grouping = cfg.DATALOADER.ASPECT_RATIO_GROUPING
+    buckets = aspect_buckets(sizes, 2 * total if grouping else len(sizes) + 1)
+
+    @functools.cache
+    def canvas(bucket: int, min_size: int) -> tuple[int, int]:
+        members = np.unique(sizes[buckets == bucket], axis=0).tolist()
+        height, width = np.max([transform.shape(h, w, min_size) for h, w in members], 0).tolist()
+        return height, width
+
+    def plans() -> Iterator[BatchPlan]:
+        batches = enumerate(training_batches(buckets, total, cfg.SEED))
+        for iteration, batch in itertools.islice(batches, start_iter, end):
+            first_seed, step = derive_seed(cfg.SEED, iteration), total // passes
+            for start in range(0, total, step):
+                seeds = list(range(first_seed + start, first_seed + start + step))
+                at_least = (0, 0)
+                if bucketed:
+                    at_least = canvas(buckets[batch[0]], max(map(transform.min_size_for, seeds)))
+                yield BatchPlan(batch[start : start + step], seeds, at_least)
+
+    maker = BatchMaker(dataset, transform, cfg.DATALOADER.SIZE_DIVISIBILITY, packed, True, bucketed)
+    return _loader(cfg, maker, plans, max(0, end - start_iter) * passes)
+
+
+def inference_loader(cfg: Config, dataset: Any, *, packed: bool = True) -> Loader:
+    transform, multiple = build_transforms(cfg, False), cfg.DATALOADER.SIZE_DIVISIBILITY
+    shapes = [transform.shape(height, width) for height, width in image_sizes(dataset).tolist()]
+    padded = [(round_up(height, multiple), round_up(width, multiple)) for height, width in shapes]
+    batches = equal_shape_batches(padded, cfg.TEST.IMS_PER_BATCH)
+    plans = [BatchPlan(batch, batch) for batch in batches]
+    maker = BatchMaker(with_classes(cfg, dataset), transform, multiple, packed, not packed)
+    return _loader(cfg, maker, lambda: plans, len(plans))
+
+
+def _loader(cfg: Config, maker: BatchMaker, plans: Any, length: int) -> Loader:
+    pin = maker.packed and cfg.MODEL.DEVICE.startswith("cuda")
+    return Loader(maker, plans, length, cfg.DATALOADER.NUM_WORKERS, pin)
+
+
+def make_data_loader(
+    cfg: Config, is_train: bool = True, is_distributed: bool = False, start_iter: int = 0
+) -> Any:
+    """One loader for training, or a list with one for each test set.
+
+    A batch is (ImageList of uint8 RGB, a BoxList for each image, their indices).
+    """
+    datasets = open_datasets(cfg, is_train)
+    cfg = resolve(cfg)
+    if is_train:
+        return training_loader(cfg, datasets, start_iter, packed=False)
+    return [inference_loader(cfg, dataset, packed=False) for dataset in datasets]

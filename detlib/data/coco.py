@@ -1,0 +1,139 @@
+"""A dataset in COCO's format."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from detlib.data.annotations import Annotations
+from detlib.data.image_folder import find_images
+from detlib.data.images import image_size, read_image
+from detlib.errors import DetlibError, bullets
+from detlib.structures import BoxList, SegmentationMask
+
+logger = logging.getLogger(__name__)
+
+
+class COCODataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
+    """Items are (image, BoxList, index). Annotations and image headers are checked up front.
+
+    Crowds and boxes without area are left out of the targets, but still count in evaluation.
+    """
+
+    def __init__(
+        self,
+        ann_file: str | os.PathLike[str],
+        root: str | os.PathLike[str] | None = None,
+        remove_images_without_annotations: bool = False,
+        transforms: Callable[[Any, BoxList], tuple[Any, BoxList]] | None = None,
+    ) -> None:
+        self.annotations = data = Annotations(Path(ann_file))
+        self.transforms = transforms
+        self.with_masks = True
+        self._paths = np.array(
+            find_images(data.path, Path(root) if root else None, data.file_names)
+        )
+        self._check_images()
+        data.raise_problems()
+
+        corners = np.hstack([data.boxes[:, :2], data.boxes[:, :2] + data.boxes[:, 2:]])
+        corners = corners.clip(0, np.tile(data.sizes[data.images], 2))
+        self._has_area = (corners[:, 2:] > corners[:, :2]).all(1)
+        self._trainable = self._has_area & ~data.crowds
+        self.indices = np.arange(len(data.sizes))  # of each item among the file's images
+        if remove_images_without_annotations:
+            self.indices = np.unique(data.images[self._trainable])
+        self.use_classes(list(dict.fromkeys(category["name"] for category in data.categories)))
+
+    def use_classes(self, classes: Sequence[str]) -> None:
+        """Number the labels by their names' places in `classes`, from 1."""
+        data = self.annotations
+        label_of = {name: label for label, name in enumerate(classes, 1)}
+        used = set(np.unique(data.category_indices).tolist())
+        self.classes = tuple(classes)
+        self.category_ids: dict[int, Any] = {}  # label -> the file's own id
+        unknown = []
+        for index, category in enumerate(data.categories):
+            label = label_of.get(category["name"])
+            if label is None:
+                unknown += [category["name"]] * (index in used)
+            elif index in used:  # of two with one name, the one in use
+                self.category_ids[label] = category["id"]
+            else:
+                self.category_ids.setdefault(label, category["id"])
+        if unknown:
+            raise DetlibError(
+                f"{data.path} has objects of classes that the model does not know:"
+                f"{bullets(unknown)}\nThe model's classes are: {', '.join(classes)}."
+            )
+        by_category = np.array([label_of.get(c["name"], 0) for c in data.categories], np.int64)
+        self.labels = by_category[data.category_indices]
+
+    def report_training_gaps(self) -> None:
+        """Log the objects that training leaves out, or trains without a mask."""
+        data = self.annotations
+        gaps = {"have no area inside their image, and are left out": ~self._has_area & ~data.crowds}
+        if self.with_masks and data.masks.present.any():
+            gaps["have no mask, and train their box only"] = self._trainable & ~data.masks.present
+        for reason, affected in gaps.items():
+            if affected.any():
+                names = [data.describe(index) for index in np.flatnonzero(affected)]
+                logger.warning(
+                    "%s: %d objects %s:%s", data.path, len(names), reason, bullets(names)
+                )
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def get_img_info(self, index: int) -> dict[str, Any]:
+        data, image = self.annotations, self.indices[index]
+        width, height = data.sizes[image].tolist()
+        name = data.file_names[image]
+        return {"id": data.image_ids[image], "file_name": name, "width": width, "height": height}
+
+    def __getitem__(self, index: int) -> tuple[Any, BoxList, int]:
+        data, position = self.annotations, self.indices[index]
+        size = tuple(data.sizes[position].tolist())
+        image = read_image(Path(self._paths[position]), size)
+        objects = data.objects(position)
+        objects = objects[self._trainable[objects]]
+        target = BoxList(data.boxes[objects], size, "xywh").convert("xyxy")
+        target.add_field("labels", torch.from_numpy(self.labels[objects]))
+        if self.with_masks:
+            outlines = [data.masks.edges(i) for i in objects]
+            target.add_field("masks", SegmentationMask.from_outlines(outlines, size))
+        target = target.clip_to_image(remove_empty=False)
+        if self.transforms is not None:
+            image, target = self.transforms(image, target)
+        return image, target, index
+
+    def _check_images(self) -> None:
+        data = self.annotations
+
+        def check(positions: Any) -> list[str]:
+            problems = []
+            for position in positions:
+                width, height = data.sizes[position].tolist()
+                try:
+                    stated = (width, height) if width and height else None
+                    data.sizes[position] = image_size(Path(self._paths[position]), stated)
+                except DetlibError as error:
+                    problems.append(str(error))
+            return problems
+
+        with ThreadPoolExecutor(8) as pool:  # for disks and network folders that are slow to answer
+            for problems in pool.map(check, np.array_split(np.arange(len(data.sizes)), 64)):
+                data.problems += problems
+        rle_sizes = data.masks.rle_sizes
+        for index in np.flatnonzero(
+            rle_sizes.any(1) & (rle_sizes != data.sizes[data.images]).any(1)
+        ):
+            width, height = rle_sizes[index]
+            data.problems.append(
+                f"The RLE of {data.describe(index)} is {width}x{height}, not its image's size."
+            )

@@ -1,0 +1,38 @@
+"""Finding the images that an annotation file refers to."""
+
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from detlib.errors import DetlibError, bullets
+
+_NAMES_TRIED = 50
+
+
+def find_images(annotations: Path, folder: Path | None, names: Sequence[str]) -> list[str]:
+    """A path for each file name, in `folder` or else where labelling tools put their images."""
+    names = [name.replace("\\", "/") for name in names]
+    folders = [folder] if folder else _usual_folders(annotations)
+    sample = names[:: max(1, len(names) // _NAMES_TRIED)]
+
+    def found(place: Path, bare: bool) -> int:
+        return sum((place / (PurePosixPath(n).name if bare else n)).is_file() for n in sample)
+
+    # Names may carry the folders of the machine that they were labelled on. Dropping those is
+    # safe only while it keeps them apart.
+    droppable = len({name.rpartition("/")[2] for name in names}) == len(set(names))
+    options = [(place, bare) for bare in (False, True)[: 1 + droppable] for place in folders]
+    place, bare = max(options, key=lambda option: found(*option))
+    if names and not found(place, bare):
+        raise DetlibError(
+            f"Cannot find the images of {annotations}, such as {names[0]}. Looked in:"
+            f"{bullets([str(place) for place in folders])}\n"
+            f"Name their folder like this: {annotations.name}::path/to/images"
+        )
+    return [str(place / (name.rpartition("/")[2] if bare else name)) for name in names]
+
+
+def _usual_folders(annotations: Path) -> list[Path]:
+    split = annotations.stem.rpartition("_")[2]  # instances_val2017 -> val2017
+    inner = [f"images/{split}", split, annotations.stem, "", "images", "data", "JPEGImages"]
+    here = annotations.parent
+    return list(dict.fromkeys(base / name for base in (here, here.parent) for name in inner))

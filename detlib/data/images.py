@@ -1,0 +1,89 @@
+"""Reading image files as 8-bit RGB, the same way for training, testing and prediction.
+
+EXIF rotation is applied, unless the annotations give a size that fits only the stored frame.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image, ImageOps
+from torch import Tensor
+
+from detlib.errors import DetlibError
+
+MAX_PIXELS = 160_000_000
+Size = tuple[int, int]  # width, height
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    too_large = DetlibError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels.")
+    try:
+        with Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise too_large
+            yield image
+    except DetlibError:
+        raise
+    except FileNotFoundError:
+        raise DetlibError(f"The image {path} is missing.") from None
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except (OSError, ValueError, SyntaxError) as error:
+        raise DetlibError(f"The image {path} cannot be read: {error}.") from error
+
+
+# Pillow warns from about half of our own limit.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def _frame(image: Image.Image, path: Path, stated: Size | None) -> tuple[Size, bool]:
+    """The size to use, and whether to apply the EXIF orientation."""
+    # Image.getexif reads the header alone; PNG's override decodes the pixels too.
+    sideways = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    upright = (image.height, image.width) if sideways else image.size
+    if stated in (None, upright):
+        return upright, True
+    if stated == image.size:
+        return image.size, False
+    assert stated is not None
+    raise DetlibError(
+        f"The image {path} is {upright[0]}x{upright[1]}, but its annotations say "
+        f"{stated[0]}x{stated[1]}. Was it resized after it was labelled?"
+    )
+
+
+def image_size(path: Path, stated: Size | None = None) -> Size:
+    """The size that `read_image` will give, from the header alone."""
+    with _opened(path) as image:
+        return _frame(image, path, stated)[0]
+
+
+def read_image(path: Path, stated: Size | None = None) -> Image.Image:
+    with _opened(path) as image:
+        rotate = _frame(image, path, stated)[1]
+        image.load()
+        if rotate:
+            ImageOps.exif_transpose(image, in_place=True)
+        return to_rgb(image)
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F":
+        raise DetlibError("Floating-point images have no known range; save them in 8 or 16 bits.")
+    if image.mode.startswith("I"):  # Pillow's own conversion would clip 16-bit values at 255
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
+    if image.mode == "P":
+        image = image.convert("RGBA")
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def to_tensor(image: Image.Image | Tensor) -> Tensor:
+    """[3, H, W] uint8, laid out channels-last."""
+    if isinstance(image, Tensor):
+        return image
+    return torch.from_numpy(np.array(to_rgb(image))).permute(2, 0, 1)

@@ -1,0 +1,111 @@
+"""Running batch plans in worker processes."""
+
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from detlib.data.sampling import BatchPlan
+from detlib.data.transforms import Transform
+from detlib.errors import DetlibError
+from detlib.structures import Images, Targets, map_tensors, pack_images, pack_targets, to_image_list
+
+
+class Batch(NamedTuple):
+    images: Images
+    targets: Targets | None
+    indices: list[int]
+
+
+@dataclass
+class BatchMaker(torch.utils.data.Dataset[Any]):
+    """Turns a plan into a `Batch` if `packed`, else into (ImageList, BoxLists, indices)."""
+
+    dataset: Any
+    transform: Transform
+    size_divisibility: int
+    packed: bool = True
+    with_targets: bool = True
+    bucketed: bool = False
+
+    def __getitem__(self, plan: BatchPlan) -> Any:
+        try:
+            samples = [
+                self._sample(index, seed)
+                for index, seed in zip(plan.indices, plan.seeds, strict=True)
+            ]
+            pixels, targets = zip(*samples, strict=True)
+            images = to_image_list(pixels, self.size_divisibility, plan.at_least)
+            if not self.packed:
+                return images, targets, tuple(plan.indices)
+            packed = pack_targets(targets, self.bucketed) if self.with_targets else None
+            return Batch(pack_images(images), packed, plan.indices)
+        except DetlibError as error:
+            return error  # raised here, it would reach the user wrapped in a traceback
+
+    def _sample(self, index: int, seed: int) -> tuple[Any, Any]:
+        image, target = self.dataset[index][:2]
+        return self.transform(image, target, seed)
+
+
+@dataclass
+class Loader:
+    """Iterates over the batches that `plans()` lists."""
+
+    maker: BatchMaker
+    plans: Callable[[], Iterable[BatchPlan]]
+    length: int
+    workers: int
+    pin: bool
+
+    @property
+    def dataset(self) -> Any:
+        return self.maker.dataset
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in torch.utils.data.DataLoader(
+            self.maker,
+            batch_size=None,
+            sampler=self.plans(),
+            num_workers=min(self.workers, self.length, _usable_cores()),
+            collate_fn=_unchanged,
+            pin_memory=self.pin,
+            worker_init_fn=_leave_process_group,
+            generator=torch.Generator(),  # leaves the global one alone
+        ):
+            if isinstance(batch, DetlibError):
+                raise batch
+            yield batch
+
+
+def on_device(batches: Iterable[Batch], device: torch.device) -> Generator[Batch, None, None]:
+    """Move batches to `device`. On a GPU the copy runs beside the step that is in flight."""
+    if device.type != "cuda":
+        yield from batches
+        return
+    copies = torch.cuda.Stream(device)
+    for batch in batches:
+        with torch.cuda.stream(copies):
+            moved = map_tensors(lambda x: x.to(device, non_blocking=True), batch)
+        torch.cuda.current_stream(device).wait_stream(copies)
+        map_tensors(lambda x: x.record_stream(torch.cuda.current_stream(device)), moved)
+        yield moved
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _leave_process_group(_: int) -> None:
+    """Ctrl-C goes to the whole group, and the trainer needs its workers until it has saved."""
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)

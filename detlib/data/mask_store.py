@@ -1,0 +1,87 @@
+"""Every object's segmentation in a few flat arrays."""
+
+from array import array
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detlib.errors import DetlibError
+from detlib.structures.outlines import Edges, polygon_edges, run_edges
+from detlib.structures.rle import rle_counts
+
+
+class MaskStore:
+    """Call `append` for each object, then `finish`."""
+
+    def __init__(self) -> None:
+        self._coordinates, self._runs = array("d"), array("I")
+        self._piece_ends = array("q", [0])
+        self._rows = array("q", [0, 0, 0, 0])  # each object: last piece, last run, RLE's size
+
+    def append(self, segmentation: Any) -> None:
+        """Add polygons, an RLE or nothing. Pieces of under three points are ignored."""
+        height = width = 0
+        if isinstance(segmentation, dict):
+            height, width = map(int, segmentation["size"])
+            counts = rle_counts(segmentation["counts"])
+            if counts.sum() != height * width or (counts < 0).any():
+                raise DetlibError(f"its RLE does not add up to its size, {width}x{height}")
+            self._runs.frombytes(counts.astype(np.uintc).tobytes())
+        elif segmentation:
+            if not isinstance(segmentation, list):
+                raise DetlibError("its segmentation is neither polygons nor an RLE")
+            pieces = segmentation if isinstance(segmentation[0], list) else [segmentation]
+            for piece in [_coordinates(piece) for piece in pieces]:
+                if len(piece) >= 6:
+                    self._coordinates.extend(piece)
+                    self._piece_ends.append(len(self._coordinates) // 2)
+        self._rows.extend((len(self._piece_ends) - 1, len(self._runs), width, height))
+
+    def finish(self) -> NDArray[np.int64]:
+        """Returns the objects whose polygons are not finite."""
+        self._points = np.frombuffer(self._coordinates).reshape(-1, 2)
+        self._ends, self._counts = np.asarray(self._piece_ends), np.asarray(self._runs)
+        rows = np.asarray(self._rows).reshape(-1, 4)
+        self._pieces, self._run_ends, self.rle_sizes = rows[:, 0], rows[:, 1], rows[1:, 2:]
+        self.present = (np.diff(self._pieces) > 0) | (np.diff(self._run_ends) > 1)
+        broken = np.flatnonzero(~np.isfinite(self._points.ravel())) // 2
+        return np.unique(np.searchsorted(self._ends[self._pieces], broken, "right") - 1)
+
+    def edges(self, index: int) -> Edges:
+        if self.rle_sizes[index, 1]:
+            return run_edges(self._rle(index), self.rle_sizes[index, 1])
+        ends = self._polygon_ends(index)
+        return polygon_edges(self._points[ends[0] : ends[-1]], ends[1:] - ends[:-1])
+
+    def coco(self, index: int) -> Any:
+        """The segmentation as pycocotools takes it; empty if there is none."""
+        if self.rle_sizes[index, 1]:
+            return {
+                "size": self.rle_sizes[index, ::-1].tolist(),
+                "counts": self._rle(index).tolist(),
+            }
+        ends = self._polygon_ends(index)
+        return [self._points[a:b].ravel().tolist() for a, b in pairwise(ends)]
+
+    def box(self, index: int) -> list[float]:
+        """The tight x, y, width and height."""
+        points = self.edges(index)[:, :4].reshape(-1, 2)
+        return [*points.min(0), *np.ptp(points, axis=0)] if len(points) else [0.0] * 4
+
+    def _polygon_ends(self, index: int) -> NDArray[np.int64]:
+        return self._ends[self._pieces[index] : self._pieces[index + 1] + 1]
+
+    def _rle(self, index: int) -> NDArray[np.uint32]:
+        return self._counts[self._run_ends[index] : self._run_ends[index + 1]]
+
+
+def _coordinates(piece: Any) -> "array[float]":
+    try:
+        coordinates = array("d", piece)
+    except TypeError:
+        raise DetlibError("a polygon must be a flat list of numbers: x, y, x, y, ...") from None
+    if len(coordinates) % 2:
+        raise DetlibError("a polygon has an odd number of coordinates")
+    return coordinates

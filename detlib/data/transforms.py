@@ -1,0 +1,88 @@
+"""Resizing and augmentation. Images stay uint8 RGB; the model normalises them on its device."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+from torchvision.transforms.v2 import functional as colour
+
+from detlib.config import Config
+from detlib.data.images import to_tensor
+from detlib.structures import BoxList
+
+_JITTERS = {
+    "BRIGHTNESS": colour.adjust_brightness,
+    "CONTRAST": colour.adjust_contrast,
+    "SATURATION": colour.adjust_saturation,
+    "HUE": colour.adjust_hue,
+}
+
+
+def resized_shape(height: int, width: int, min_size: int, max_size: int) -> tuple[int, int]:
+    """The shorter side becomes `min_size`, or less if the longer would pass `max_size`."""
+    short, long = min(height, width), max(height, width)
+    if long / short * min_size > max_size:
+        min_size = max(1, round(max_size * short / long))
+    other = int(min_size * long / short)
+    return (min_size, other) if height <= width else (other, min_size)
+
+
+def resize(image: Tensor, shape: tuple[int, int]) -> Tensor:
+    """Antialiased bilinear, within one grey level of Pillow's and several times faster."""
+    if image.shape[1:] == shape:
+        return image
+    batch = image.permute(1, 2, 0).contiguous()[None].permute(0, 3, 1, 2)
+    return F.interpolate(batch, shape, mode="bilinear", antialias=True)[0]
+
+
+@dataclass(frozen=True)
+class Transform:
+    min_sizes: Sequence[int]
+    max_size: int
+    flip_probabilities: tuple[float, float] = (0.0, 0.0)  # horizontal, vertical
+    jitter: Sequence[tuple[str, float]] = ()
+
+    def shape(self, height: int, width: int, min_size: int | None = None) -> tuple[int, int]:
+        return resized_shape(height, width, min_size or self.min_sizes[0], self.max_size)
+
+    def __call__(
+        self, image: Image.Image | Tensor, target: BoxList | None = None, seed: int | None = None
+    ) -> tuple[Tensor, BoxList | None]:
+        """With a `seed`, the result depends on nothing else."""
+        rng = random.Random(random.getrandbits(64) if seed is None else seed)
+        min_size = rng.choice(self.min_sizes)
+        pixels = to_tensor(image)
+        for name, strength in rng.sample(self.jitter, len(self.jitter)):
+            centre = 0.0 if name == "HUE" else 1.0
+            lowest = -strength if name == "HUE" else max(0.0, centre - strength)
+            pixels = _JITTERS[name](pixels, rng.uniform(lowest, centre + strength))
+        flips = [
+            axis for axis, chance in enumerate(self.flip_probabilities) if rng.random() < chance
+        ]
+        if flips:  # before the resize, which mostly enlarges
+            pixels = pixels.flip([2 - axis for axis in flips])
+        pixels = resize(pixels, self.shape(pixels.size(1), pixels.size(2), min_size))
+        if target is not None:
+            target = target.resize((pixels.size(2), pixels.size(1)))
+            for axis in flips:
+                target = target.transpose(axis)
+        return pixels, target
+
+    def min_size_for(self, seed: int) -> int:
+        """The entry of `min_sizes` that a call with this seed picks."""
+        return random.Random(seed).choice(self.min_sizes)
+
+
+def build_transforms(cfg: Config, is_train: bool = True) -> Transform:
+    inputs = cfg.INPUT
+    if not is_train:
+        return Transform((inputs.MIN_SIZE_TEST,), inputs.MAX_SIZE_TEST)
+    return Transform(
+        inputs.MIN_SIZE_TRAIN,
+        inputs.MAX_SIZE_TRAIN,
+        (inputs.HORIZONTAL_FLIP_PROB_TRAIN, inputs.VERTICAL_FLIP_PROB_TRAIN),
+        [(name, inputs[name]) for name in _JITTERS if inputs[name] > 0],
+    )

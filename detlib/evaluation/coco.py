@@ -1,0 +1,79 @@
+"""COCO's average precision, through pycocotools."""
+
+import contextlib
+import io
+import math
+from typing import Any
+
+import numpy as np
+from pycocotools import mask as coco_mask
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from detlib.data import COCODataset
+from detlib.evaluation.results import Rows
+
+_STANDARD_LIMIT = 100
+
+
+def coco_scores(
+    dataset: COCODataset, task: str, rows: Rows, limit: int = _STANDARD_LIMIT
+) -> tuple[dict[str, float], dict[str, float]]:
+    """The summary metrics, and the AP of each class that has objects. -1: nothing to score.
+
+    In `rows`, `image_id` is an index into the dataset and `category_id` is a label. With ids of
+    our own, repeated, zero or textual ids in the user's file cannot confuse pycocotools.
+    """
+    with contextlib.redirect_stdout(io.StringIO()):
+        truth = _ground_truth(dataset, task)
+        # loadRes writes into the rows, and fails on none at all.
+        found = truth.loadRes([dict(row) for row in rows]) if rows else COCO()
+        evaluator = COCOeval(truth, found, task)
+        evaluator.params.maxDets = [max(limit, _STANDARD_LIMIT)]
+        evaluator.evaluate()
+        evaluator.accumulate()
+
+    # IoU threshold x recall x class x size
+    precision = evaluator.eval["precision"][..., 0]
+    overall = precision[..., 0]
+    metrics = {"AP": _mean(overall), "AP50": _mean(overall[0]), "AP75": _mean(overall[5])}
+    for size, name in enumerate(evaluator.params.areaRngLbl[1:], 1):
+        metrics[f"AP{name[0]}"] = _mean(precision[..., size])
+    by_class = {name: _mean(overall[..., index]) for index, name in enumerate(dataset.classes)}
+    return metrics, {name: value for name, value in by_class.items() if value >= 0}
+
+
+def _mean(precision: Any) -> float:
+    scored = precision[precision > -1]
+    return float(np.mean(scored)) if scored.size else -1.0
+
+
+def _ground_truth(dataset: COCODataset, task: str) -> COCO:
+    data = dataset.annotations
+    images, objects = [], []
+    for image, position in enumerate(dataset.indices.tolist()):
+        width, height = data.sizes[position].tolist()
+        images.append({"id": image, "width": width, "height": height})
+        for index in data.objects(position).tolist():
+            box, area = data.boxes[index].tolist(), float(data.areas[index])
+            row = {"id": index + 1, "image_id": image, "category_id": int(dataset.labels[index])}
+            row |= {"bbox": box, "iscrowd": int(data.crowds[index])}
+            has_mask = data.masks.present[index]
+            if math.isnan(area):
+                area = _area(data.masks.coco(index), height, width) if has_mask else box[2] * box[3]
+            if task == "segm" and has_mask:
+                row["segmentation"] = data.masks.coco(index)
+            elif task == "segm":  # its mask is unknown, so masks inside its box are not judged
+                x, y, right, bottom = box[0], box[1], box[0] + box[2], box[1] + box[3]
+                row |= {"segmentation": [[x, y, right, y, right, bottom, x, bottom]], "iscrowd": 1}
+            objects.append(row | {"area": area})
+    truth = COCO()
+    categories = [{"id": label} for label in range(1, len(dataset.classes) + 1)]
+    truth.dataset = {"info": {}, "images": images, "annotations": objects, "categories": categories}
+    truth.createIndex()
+    return truth
+
+
+def _area(segmentation: Any, height: int, width: int) -> float:
+    rle = coco_mask.frPyObjects(segmentation, height, width)
+    return float(coco_mask.area(coco_mask.merge(rle) if isinstance(rle, list) else rle))

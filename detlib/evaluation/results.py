@@ -1,0 +1,25 @@
+"""Detections as COCO result rows."""
+
+from typing import Any
+
+from detlib.structures import BoxList, encode_masks
+
+Rows = list[dict[str, Any]]
+
+
+def image_results(detections: BoxList, mask_threshold: float = 0.5) -> dict[str, Rows]:
+    """Rows by task for one image, whose `detections` are at its original size.
+
+    `category_id` holds the model's label, and there is no `image_id` yet.
+    """
+    labels, scores = (detections.get_field(name).tolist() for name in ("labels", "scores"))
+    columns = {"bbox": ("bbox", detections.convert("xywh").bbox.tolist())}
+    if detections.has_field("mask"):
+        columns["segm"] = ("segmentation", encode_masks(detections, mask_threshold))
+    return {
+        task: [
+            {"category_id": label, key: value, "score": score}
+            for label, value, score in zip(labels, values, scores, strict=True)
+        ]
+        for task, (key, values) in columns.items()
+    }

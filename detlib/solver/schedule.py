@@ -1,0 +1,63 @@
+"""The learning-rate schedule: a function of the config and the iteration, with no other state."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from detlib.config import Config
+
+
+class WarmupMultiStepLR(LRScheduler):
+    """A warm-up, then a factor of `gamma` at each milestone."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        milestones: Sequence[int],
+        gamma: float = 0.1,
+        warmup_factor: float = 1.0 / 3,
+        warmup_iters: int = 500,
+        warmup_method: str = "linear",
+        last_epoch: int = -1,
+    ) -> None:
+        self.milestones, self.gamma = list(milestones), gamma
+        self.warmup_factor, self.warmup_iters = warmup_factor, warmup_iters
+        self.warmup_method = warmup_method
+        for group in optimizer.param_groups:  # plain numbers, even where the rate is a tensor
+            group.setdefault("initial_lr", float(group["lr"]))
+        super().__init__(optimizer, last_epoch)
+
+    def factor(self, completed: int) -> float:
+        """The share of the base rate used after `completed` steps."""
+        factor = self.gamma ** sum(milestone <= completed for milestone in self.milestones)
+        if completed < self.warmup_iters:
+            progress = completed / self.warmup_iters if self.warmup_method == "linear" else 0.0
+            factor *= self.warmup_factor + (1 - self.warmup_factor) * progress
+        return factor
+
+    def get_lr(self) -> list[Any]:
+        return [base * self.factor(self.last_epoch) for base in self.base_lrs]
+
+    def seek(self, completed: int) -> None:
+        """Set the rates for the step that follows `completed` steps."""
+        self.last_epoch = completed
+        self._last_lr = self.get_lr()
+        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+            if isinstance(group["lr"], float | int):
+                group["lr"] = rate
+            else:
+                group["lr"].fill_(rate)
+
+
+def make_lr_scheduler(cfg: Config, optimizer: Optimizer) -> WarmupMultiStepLR:
+    solver = cfg.SOLVER
+    return WarmupMultiStepLR(
+        optimizer,
+        solver.STEPS,
+        solver.GAMMA,
+        solver.WARMUP_FACTOR,
+        solver.WARMUP_ITERS,
+        solver.WARMUP_METHOD,
+    )
