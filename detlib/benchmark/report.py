@@ -1,0 +1,52 @@
+"""Benchmark results as text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+Row = dict[str, Any]
+
+_COLUMNS = [
+    ("mode", "mode", ""),
+    ("batch", "batch_size", "d"),
+    ("library", "library", ""),
+    ("DTYPE", "dtype", ""),
+    ("observed", "observed", ""),
+    ("img/s", "images_per_second", ".2f"),
+    ("x float32", "vs_float32", ".2f"),
+    ("x peer", "vs_peer", ".2f"),
+    ("step ms", "step_ms", ".1f"),
+    ("first ms", "first_call_ms", ".0f"),
+    ("GiB", "peak_gib", ".2f"),
+    ("loss", "loss", ".3f"),
+    ("box ROIs", "box_rois", ".0f"),
+    ("mask ROIs", "mask_rois", ".1f"),
+    ("detections", "detections", ".1f"),
+]
+
+
+def table(lines: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
+
+
+def add_ratios(rows: Sequence[Row]) -> None:
+    """Compare each of our rows with float32 and the peer at the same mode and batch size."""
+    for row in rows:
+        for other in rows:
+            if row["library"] == "detlib" and all(
+                row[k] == other[k] for k in ("mode", "batch_size")
+            ):
+                ratio = row["images_per_second"] / other["images_per_second"]
+                if other["library"] != "detlib":
+                    row["vs_peer"] = ratio
+                elif other["dtype"] == "float32":
+                    row["vs_float32"] = ratio
+
+
+def rates_table(rows: Sequence[Row]) -> str:
+    columns = [c for c in _COLUMNS if any(row.get(c[1]) is not None for row in rows)]
+    cells = [
+        ["-" if row.get(key) is None else format(row[key], style) for _, key, style in columns]
+        for row in rows
+    ]
+    return table([[title for title, _, _ in columns], *cells])

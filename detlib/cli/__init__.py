@@ -1,0 +1,48 @@
+"""The `detlib` command. The scripts in tools/ call the same `main`."""
+
+import logging
+import sys
+from collections.abc import Sequence
+
+from detlib.cli.parser import parse
+from detlib.errors import DetlibError, Interrupted
+
+_OUT_OF_MEMORY = (
+    "Out of memory. In training, raise SOLVER.ACCUMULATE_STEPS, which keeps the batch and the "
+    "results. In testing, lower TEST.IMS_PER_BATCH. A 16-bit DTYPE, smaller INPUT sizes and "
+    "MODEL.CUDA_GRAPHS False also save memory."
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. A user's mistake is one message on stderr."""
+    arguments = parse(list(sys.argv[1:] if argv is None else argv))
+    from detlib.cli import commands
+    from detlib.engine.run_folder import LOG_FORMAT
+
+    logger, handler = logging.getLogger("detlib"), logging.StreamHandler(sys.stdout)
+    handler.setFormatter(logging.Formatter(LOG_FORMAT))
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        getattr(commands, arguments.command.replace("-", "_"))(arguments)
+    except Interrupted as stop:
+        return _fail(str(stop), 128 + stop.signal)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", 130)
+    except (DetlibError, OSError) as error:
+        return _fail(f"error: {error}")
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or any(
+            words in str(error) for words in ("out of memory", "can't allocate memory")
+        ):
+            return _fail(f"error: {_OUT_OF_MEMORY}")
+        raise
+    finally:
+        logger.removeHandler(handler)
+    return 0
+
+
+def _fail(message: str, status: int = 1) -> int:
+    print(message, file=sys.stderr)
+    return status

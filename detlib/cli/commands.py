@@ -1,0 +1,27 @@
+"""What each command calls."""
+
+from argparse import Namespace
+
+from detlib import engine
+
+
+def train(arguments: Namespace) -> None:
+    cfg = engine.load_config(arguments.config_file, arguments.overrides)
+    engine.train(cfg, arguments.skip_test)
+
+
+def test(arguments: Namespace) -> None:
+    engine.test(arguments.ckpt, arguments.config_file, arguments.overrides)
+
+
+def benchmark(arguments: Namespace) -> None:
+    from detlib.benchmark import Options, run_benchmark
+
+    cfg = engine.load_config(arguments.config_file, arguments.overrides)
+    run_benchmark(cfg, Options(**{key: getattr(arguments, key) for key in Options._fields}))
+
+
+def demo(arguments: Namespace) -> None:
+    from detlib.demo import run_demo
+
+    run_demo(arguments.output, tuple(arguments.overrides))

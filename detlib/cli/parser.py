@@ -1,0 +1,75 @@
+"""The command line's arguments. It imports nothing heavy, so help and typos are quick."""
+
+import argparse
+from pathlib import Path
+
+from detlib import __version__
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="detlib", description="Train and run object detectors.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str, config: bool | None) -> argparse.ArgumentParser:
+        """`config`: whether a config file is required; None if there is no such argument."""
+        sub = commands.add_parser(name, help=purpose, description=purpose)
+        if config is not None:
+            sub.add_argument(
+                "--config-file",
+                metavar="F",
+                required=config,
+                help="a YAML file, or the name of a shipped one",
+            )
+        sub.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="config overrides")
+        return sub
+
+    train = command("train", "Train a model, or resume the run in OUTPUT_DIR.", True)
+    train.add_argument("--skip-test", action="store_true", help="do not test after training")
+
+    test = command("test", "Score a model on DATASETS.TEST.", False)
+    test.add_argument("--ckpt", metavar="F", help="the weights; default: OUTPUT_DIR's last")
+
+    benchmark = command("benchmark", "Measure speed and memory for each DTYPE.", True)
+    modes = ["train", "infer"]
+    benchmark.add_argument("--mode", nargs="+", choices=modes, default=modes)
+    benchmark.add_argument(
+        "--batch-size",
+        nargs="+",
+        type=int,
+        metavar="N",
+        help="default: 2 16 to train, 1 8 to infer",
+    )
+    benchmark.add_argument("--dtypes", nargs="+", metavar="D", help="default: float32 and 16 bits")
+    benchmark.add_argument("--peer", choices=["torchvision"], help="also time this library")
+    benchmark.add_argument("--json", type=Path, metavar="F", help="save the results")
+    benchmark.add_argument("--images", type=int, metavar="N", help="how many images to time")
+    benchmark.add_argument(
+        "--warm-steps", type=int, metavar="N", help="steps to train first; default on a GPU: 300"
+    )
+
+    demo = command("demo", "Train and test a small Mask R-CNN on generated shapes.", None)
+    demo.add_argument("--output", type=Path, default=Path("demo_output"), metavar="DIR")
+    return parser
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    """Parse a command line whose KEY VALUE pairs may stand anywhere, also after a list option."""
+    options, overrides = argv[:1], []
+    words = iter(argv[1:])
+    for word in words:
+        takes_value = (
+            options[-1].startswith("-") and options[-1] != "--skip-test" and "=" not in options[-1]
+        )
+        if _is_key(word) and not takes_value:
+            overrides += [word, *([value] if (value := next(words, None)) is not None else [])]
+        else:
+            options.append(word)
+    arguments = build_parser().parse_args(options)
+    arguments.overrides += overrides
+    return arguments
+
+
+def _is_key(word: str) -> bool:
+    letters = word.replace(".", "").replace("_", "")
+    return word.isupper() and word[0].isalpha() and letters.isalnum() and not Path(word).exists()

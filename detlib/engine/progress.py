@@ -1,0 +1,87 @@
+"""A run's log lines, `metrics.jsonl` and TensorBoard events."""
+
+import datetime
+import json
+import logging
+import statistics
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.tensorboard import SummaryWriter
+
+from detlib.files import write_text
+
+logger = logging.getLogger(__name__)
+
+
+class Progress:
+    """Losses show the median since the last line, then the mean of this run in brackets."""
+
+    def __init__(
+        self, folder: Path, start: int, end: int, images_per_step: int, device: torch.device
+    ) -> None:
+        self.end, self.images_per_step, self.device = end, images_per_step, device
+        self.data_seconds = 0.0  # spent waiting for the loader since the last line
+        self._rows = folder / "metrics.jsonl"
+        self._forget_after(start)
+        self.events = SummaryWriter(str(folder), purge_step=start + 1)
+        self._totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])
+        self._clock = time.perf_counter()
+
+    def log(self, iteration: int, steps: list[dict[str, float]], extra: dict[str, float]) -> None:
+        """Report `steps`, the last of which is `iteration`. `extra` holds `lr`, and any others."""
+        now = time.perf_counter()
+        seconds, self._clock = (now - self._clock) / len(steps), now
+        row: dict[str, Any] = {"iteration": iteration}
+        fields = []
+        for name in steps[0]:
+            values = [step[name] for step in steps if abs(step[name]) < float("inf")]
+            row[name] = statistics.median(values) if values else None  # JSON has no NaN
+            if name.startswith("loss"):
+                fields.append(self._field(name, row[name], sum(values), len(values)))
+        waited, self.data_seconds = self.data_seconds / len(steps), 0.0
+        fields.append(self._field("time", seconds, seconds * len(steps), len(steps)))
+        fields.append(self._field("data", waited, waited * len(steps), len(steps)))
+        row |= {**extra, "images_per_second": self.images_per_step / seconds, "data_time": waited}
+        fields += [f"{name}: {value:.6g}" for name, value in extra.items()]
+        fields.append(f"img/s: {row['images_per_second']:.1f}")
+        if self.device.type == "cuda":
+            fields.append(f"max mem: {torch.cuda.max_memory_allocated(self.device) / 2**20:.0f}")
+        eta = datetime.timedelta(seconds=round(seconds * (self.end - iteration)))
+        logger.info("eta: %s  iter: %d  %s", eta, iteration, "  ".join(fields))
+
+        with self._rows.open("a") as file:
+            file.write(json.dumps(row) + "\n")
+        for name, value in row.items():
+            if name != "iteration" and value is not None:
+                self.events.add_scalar(name, value, iteration)
+
+    def log_validation(self, iteration: int, scores: dict[str, dict[str, Any]]) -> None:
+        for dataset, metrics in scores.items():
+            for task in metrics["per_class"]:
+                for name, value in metrics[task].items():
+                    self.events.add_scalar(f"{dataset}/{task}/{name}", value, iteration)
+
+    def skip_time(self, seconds: float) -> None:
+        """Leave time spent on saving or validation out of the training rate."""
+        self._clock += seconds
+
+    def close(self) -> None:
+        self.events.close()
+
+    def _field(self, name: str, recent: float | None, total: float, count: int) -> str:
+        totals = self._totals[name]
+        totals[:] = totals[0] + total, totals[1] + count
+        mean = totals[0] / totals[1] if totals[1] else float("nan")
+        return f"{name}: {float('nan') if recent is None else recent:.4f} ({mean:.4f})"
+
+    def _forget_after(self, iteration: int) -> None:
+        """Drop the rows of steps that were lost with a crash, and are about to be redone."""
+        if self._rows.is_file():
+            lines = self._rows.read_text().splitlines(keepends=True)
+            whole = [line for line in lines if line.endswith("}\n")]
+            kept = [line for line in whole if json.loads(line)["iteration"] <= iteration]
+            write_text(self._rows, "".join(kept))
