@@ -1,0 +1,86 @@
+import contextlib
+import io
+
+import pytest
+from helpers import edited, read_json
+from pycocotools import mask as coco_mask
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from detlib.data import COCODataset
+from detlib.errors import DetlibError
+from detlib.evaluation import check_expected_results, evaluate
+
+
+def perfect_results(dataset, shift=0.0):
+    data, results = dataset.annotations, {}
+    for image in range(len(dataset)):
+        width, height = data.sizes[image].tolist()
+        results[image] = {"bbox": [], "segm": []}
+        for index in data.objects(image):
+            if data.crowds[index]:
+                continue
+            row = {"category_id": int(dataset.labels[index]), "score": 1 - index / 1e4}
+            results[image]["bbox"].append({**row, "bbox": (data.boxes[index] + shift).tolist()})
+            if data.masks.present[index]:
+                rle = coco_mask.frPyObjects(data.masks.coco(index), height, width)
+                rle = coco_mask.merge(rle) if isinstance(rle, list) else rle
+                rle = {**rle, "counts": rle["counts"].decode()}
+                results[image]["segm"].append({**row, "segmentation": rle})
+    return results
+
+
+def test_a_hand_made_file_scores_perfect_predictions_perfectly(shapes, tmp_path):
+    def edit(data):
+        for row in data["annotations"]:
+            row["id"], row["image_id"] = 0, f"image-{row['image_id']}"
+        for row in data["images"]:
+            row["id"] = f"image-{row['id']}"
+        data["annotations"][0]["segmentation"] = []
+
+    dataset = COCODataset(*edited(shapes, tmp_path, edit).split("::"))
+    metrics = evaluate(dataset, perfect_results(dataset), 100, tmp_path)
+    assert (metrics["bbox"]["AP"], metrics["segm"]["AP"]) == pytest.approx((1, 1))
+    assert metrics["per_class"]["bbox"] == pytest.approx({"disc": 1, "triangle": 1, "star": 1})
+    assert read_json(tmp_path / "bbox.json")[0]["image_id"] == "image-1"
+
+
+def test_no_detections_score_zero(shapes, tmp_path):
+    results = {image: {"bbox": [], "segm": []} for image in range(12)}
+    metrics = evaluate(COCODataset(shapes), results, 100, tmp_path)
+    assert metrics["bbox"]["AP"] == metrics["segm"]["AP50"] == 0
+    assert read_json(tmp_path / "segm.json") == []
+
+
+def test_the_evaluator_follows_the_detection_limit(shapes, tmp_path):
+    def edit(data):
+        boxes = [[n % 15 * 8, n // 15 * 8, 6, 6] for n in range(150)]
+        data["annotations"] = [{"image_id": 1, "category_id": 1, "bbox": box} for box in boxes]
+
+    dataset = COCODataset(*edited(shapes, tmp_path, edit).split("::"))
+    assert evaluate(dataset, perfect_results(dataset), 300, None)["bbox"]["AP"] == pytest.approx(1)
+
+
+def test_scores_equal_plain_pycocotools_on_real_data(reference, tmp_path):
+    file = reference / "data" / "coco_sample" / "instances.json"
+    dataset = COCODataset(file)
+    results = perfect_results(dataset, shift=2.0)
+    for rows in results.values():
+        del rows["segm"][::3]
+    metrics = evaluate(dataset, results, 100, tmp_path)
+    for task in ("bbox", "segm"):
+        with contextlib.redirect_stdout(io.StringIO()):
+            truth = COCO(file)
+            plain = COCOeval(truth, truth.loadRes(str(tmp_path / f"{task}.json")), task)
+            plain.evaluate()
+            plain.accumulate()
+            plain.summarize()
+        assert 0 < metrics[task]["AP"] < 0.9
+        assert list(metrics[task].values()) == pytest.approx(plain.stats[:6].tolist(), abs=1e-12)
+
+
+def test_expected_results():
+    metrics = {"bbox": {"AP": 0.30}}
+    check_expected_results(metrics, [["bbox", "AP", [0.33, 0.01]]], 4)
+    with pytest.raises(DetlibError, match="(?s)bbox AP is 0.3000.*segm AP was not measured"):
+        check_expected_results(metrics, [["bbox", "AP", [0.35, 0.01]], ["segm", "AP", [0, 1]]], 4)

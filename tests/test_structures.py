@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+import torch
+from helpers import assert_identical, random_boxes
+from pycocotools import mask as coco_mask
+
+from detlib.errors import DetlibError
+from detlib.structures import (
+    BoxList,
+    SegmentationMask,
+    encode_masks,
+    pack_targets,
+    paste_masks,
+    to_image_list,
+)
+from detlib.structures.rle import encode_patch, rle_counts
+
+
+def encoded(bitmap):
+    return coco_mask.encode(np.asfortranarray(bitmap, np.uint8))
+
+
+@pytest.mark.parametrize("density", [0, 0.02, 0.5, 0.98, 1])
+def test_bitmaps_and_both_rle_forms_survive_as_outlines(density):
+    bitmap = np.random.default_rng(0).random((37, 53)) < density
+    rle = encoded(bitmap)
+    text = {"size": rle["size"], "counts": rle["counts"].decode()}
+    plain = {"size": rle["size"], "counts": rle_counts(rle["counts"]).tolist()}
+    masks = SegmentationMask([bitmap, rle, text, plain], (53, 37)).get_mask_tensor()
+    assert (masks.numpy() == bitmap).all()
+
+
+def test_holes_survive_resizing_and_flipping():
+    ring = torch.zeros(40, 60)
+    ring[10:30, 10:40], ring[15:25, 20:30] = 1, 0
+    masks = SegmentationMask(ring, (60, 40), "mask").resize((120, 80)).transpose(0)
+    # The flip is x -> W - 1 - x, as for boxes, so an edge lands one pixel short of its mirror.
+    expected = ring.repeat_interleave(2, 0).repeat_interleave(2, 1).flip(1).roll(-1, 1)
+    assert_identical(masks.get_mask_tensor().float(), expected)
+
+
+@pytest.mark.parametrize(
+    ("left", "top", "width", "height"),
+    [(0, 0, 9, 7), (2, 0, 7, 7), (3, 2, 4, 3), (5, 4, 4, 3), (9, 7, 0, 0)],
+)
+@pytest.mark.parametrize("density", [0, 0.6, 1])
+def test_encoding_a_patch_equals_encoding_the_whole_image(left, top, width, height, density):
+    patch = np.random.default_rng(1).random((height, width)) < density
+    image = np.zeros((7, 9), bool)
+    image[top : top + height, left : left + width] = patch
+    assert encode_patch(patch, left, top, (9, 7))["counts"] == encoded(image)["counts"].decode()
+
+
+def test_pasted_and_encoded_masks_agree_even_outside_the_image():
+    detections = BoxList(random_boxes(40, extent=120) - 30, (70, 50))
+    detections.add_field("mask", torch.rand(40, 1, 28, 28))
+    pasted = paste_masks(detections)
+    assert pasted.any()
+    assert (coco_mask.decode(encode_masks(detections)).transpose(2, 0, 1) == pasted.numpy()).all()
+
+
+def test_fields_follow_their_boxes():
+    boxes = BoxList([[10, 10, 19, 29], [30, 5, 49, 14]], (60, 40))
+    boxes.add_field("labels", torch.tensor([1, 2]))
+    boxes.add_field("names", ["a", "b"])
+    boxes.add_field(
+        "masks", SegmentationMask([[[10, 10, 20, 10, 20, 30]], [[30, 5, 50, 5, 50, 15]]], (60, 40))
+    )
+    second = boxes.crop((20, 0, 60, 20)).resize((80, 40))[torch.tensor([False, True])]
+    assert second.bbox.tolist() == [[20, 10, 58, 28]]
+    assert (second.get_field("labels").tolist(), second.get_field("names")) == ([2], ["b"])
+    rows, columns = second.get_field("masks").get_mask_tensor().nonzero().T
+    assert (rows.min(), rows.max(), columns.max()) == (10, 29, 59)
+    assert second.to(torch.float16).bbox.dtype == torch.float32
+
+
+def test_packing_drops_nothing():
+    targets = [BoxList(random_boxes(count), (200, 200)) for count in (700, 0, 3)]
+    for target in targets:
+        target.add_field("labels", torch.ones(len(target)).long())
+    assert pack_targets(targets).valid.sum(1).tolist() == [700, 0, 3]
+    assert pack_targets(targets, bucketed=True).valid.sum(1).tolist() == [700, 0, 3]
+    assert (
+        pack_targets(targets[1:2], True).boxes.shape == pack_targets(targets[2:], True).boxes.shape
+    )
+
+
+def test_image_lists():
+    images = to_image_list([torch.ones(3, 10, 40), torch.ones(3, 33, 5)], 32)
+    assert images.tensors.shape == (2, 3, 64, 64)
+    assert images.image_sizes == [(10, 40), (33, 5)]
+    assert images.tensors.sum((1, 2, 3)).tolist() == [1200, 495]
+    with pytest.raises(DetlibError, match="3 x H x W"):
+        to_image_list([torch.ones(10, 40, 3)])
