@@ -42,7 +42,8 @@ def two_shapes(cfg):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "passes"), [("float32_ieee", 1), ("float32_ieee", 2), ("float16", 1)]
+    ("dtype", "passes"),
+    [("float32_ieee", 1), ("float32_ieee", 2), ("float16", 1), ("half", 1), ("torchscript", 1)],
 )
 def test_replayed_steps_equal_eager_steps(cfg, graphs, dtype, passes):
     cfg = changed(cfg, {"DATALOADER.ASPECT_RATIO_GROUPING": False, "SOLVER.BASE_LR": 0.002})
@@ -56,7 +57,7 @@ def test_replayed_steps_equal_eager_steps(cfg, graphs, dtype, passes):
         runs[enabled] = torch.stack(values), step.model.state_dict(), step.strategy.metrics()
         assert step.gradients.replays == (10 * passes - 6) * enabled
         assert step.update.replays == 7 * enabled
-    tolerance = TOLERANCE if dtype != "float16" else {"rtol": 2e-2, "atol": 2e-3}
+    tolerance = TOLERANCE if dtype not in ("float16", "half") else {"rtol": 2e-2, "atol": 2e-3}
     torch.testing.assert_close(runs[True], runs[False], **tolerance)
     assert runs[True][0][-1, -1] == 0 < runs[True][0][-2, -1]  # so two mask sizes were replayed
 
@@ -83,12 +84,14 @@ def test_replayed_inference_equals_eager(cfg, graphs):
         torch.testing.assert_close(result, eager(batch), **TOLERANCE)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", precision.names())
 def test_the_count_read_is_the_only_host_sync(cfg, monkeypatch, dtype):
     cfg = changed(cfg, {"MODEL.CUDA_GRAPHS": False})
     if DEVICE.type == "cpu":
         stand_in_for_kernels(monkeypatch)
     (step, _), batch = make_step(cfg, dtype), training_batches(cfg, 1, DEVICE, bucketed=True)
+    if not step.strategy.capturable:
+        pytest.skip("this backend reads its overflow flag on the host")
     with ops.force_kernels(True), FindWaits() as training:
         step(batch)
     assert [place.rpartition("/")[2].partition(":")[0] for place in training.places] == [

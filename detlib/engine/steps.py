@@ -66,7 +66,7 @@ class TrainStep:
         return torch.cat([values.detach(), counts])
 
     def rehearsing(self) -> contextlib.AbstractContextManager[None]:
-        changing = [*self.strategy.gradients(), *self.model.buffers()]
+        changing = [*(b.flat for b in self.strategy.gradient_buffers), *self.model.buffers()]
         return cuda.leaving_no_trace(changing, self.strategy.device)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from detlib.errors import DetlibError
 from detlib.structures import (
     BoxList,
+    Images,
     map_tensors,
     pack_images,
     pack_targets,
@@ -42,3 +43,18 @@ def call_with_boxlists(
             masks = paste_masks(result, model.paste_threshold)
             result.add_field("mask", masks[:, None].to(device))
     return results
+
+
+class ScriptedForward:
+    """A scripted detector's `forward`, behind the same conversions as the eager one's."""
+
+    def __init__(self, scripted: Any) -> None:
+        self._scripted, self._method = scripted, scripted.forward
+
+    def __call__(self, images: Any, targets: Any = None) -> Any:
+        if isinstance(images, Images):
+            return self._method(images, targets)
+        return call_with_boxlists(self._scripted, images, targets)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._method, name)

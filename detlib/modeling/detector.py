@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from detlib import ops
-from detlib.modeling.boundary import call_with_boxlists
+from detlib.modeling.boundary import ScriptedForward, call_with_boxlists
 from detlib.modeling.normalizer import Normalizer
 from detlib.modeling.roi_heads import RoiHeads
 from detlib.modeling.rpn.rpn import RPN, AnchorOutputs
@@ -67,6 +67,10 @@ class GeneralizedRCNN(nn.Module):
     @torch.jit.unused
     def _call_with_boxlists(self, images: Any, targets: Any) -> Any:
         return call_with_boxlists(self, images, targets)
+
+    def adapt_scripted(self, scripted: nn.Module) -> None:
+        """Let the scripted copy of this model be called with BoxLists too."""
+        vars(scripted)["forward"] = ScriptedForward(scripted)
 
     @torch.jit.export
     def sample(self, images: Images, targets: Targets) -> Sampled:

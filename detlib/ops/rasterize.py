@@ -53,7 +53,7 @@ def _reference(edges: Tensor, ranges: Tensor, windows: Tensor, height: int, widt
     left, right = points[..., 0].amin(1, keepdim=True), points[..., 0].amax(1, keepdim=True)
     crossings = torch.nonzero((left <= centres) & (centres < right))
     edge, column = crossings[:, 0], crossings[:, 1]
-    row = torch.ceil((_crossing_heights(points[edge].double(), centres[column]) - 2) / 5)
+    row = torch.ceil((_crossing_heights(points[edge].double(), centres[column].double()) - 2) / 5)
 
     toggles = torch.zeros(
         [int(last.sum()), height + 1, width], dtype=torch.int32, device=edges.device

@@ -2,15 +2,24 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from detlib.errors import DetlibError
+from detlib.precision.flat import FlatLayout
 from detlib.precision.loss_scale import LossScale
 from detlib.precision.optimizers import create_momentum, guarded_step, parameters_of
+
+
+class GradientBuffer(NamedTuple):
+    """The gradients of `parameters`, all of one dtype; each starts at its entry of `offsets`."""
+
+    flat: Tensor
+    parameters: list[Tensor]
+    offsets: list[int]
 
 
 class Strategy:
@@ -37,6 +46,12 @@ class Strategy:
         self.scale = LossScale(device, dynamic=self.dtype == torch.float16)
         self._optimizer: Optimizer | None = None
         self._gradients: dict[Tensor, Tensor] = {}
+        self.gradient_buffers: list[GradientBuffer] = []
+
+    @classmethod
+    def create(cls, device: torch.device) -> "Strategy":
+        """What `build` calls. A strategy with several backends picks one here."""
+        return cls(device)
 
     def check(self) -> None:
         """Raise a DetlibError if the strategy cannot run on `self.device`."""
@@ -45,12 +60,21 @@ class Strategy:
         """Ready a model that is on the device and holds its weights. Use the module returned."""
         self.model, self._optimizer = model, optimizer
         parameters = parameters_of(optimizer) if optimizer else []
-        self._convert()
         if optimizer:
             create_momentum(optimizer)
-        self._gradients = {p: torch.zeros_like(p) for p in parameters if p.requires_grad}
-        for parameter, gradient in self._gradients.items():
-            parameter.grad = gradient
+            model.zero_grad()
+        self._convert()
+        trained = set(parameters)
+        # In the model's order, which is roughly the reverse of the order that backward fills.
+        parameters = [p for p in dict.fromkeys([*model.parameters(), *parameters]) if p in trained]
+        self.gradient_buffers = []
+        for dtype in dict.fromkeys(p.dtype for p in parameters if p.requires_grad):
+            members = [p for p in parameters if p.requires_grad and p.dtype == dtype]
+            layout = FlatLayout(members)
+            flat = layout.zeros(dtype, self.device)
+            self.gradient_buffers.append(GradientBuffer(flat, members, layout.offsets))
+            self._gradients.update(zip(members, layout.views(flat), strict=True))
+        self._attach_gradients()
         return model
 
     def _convert(self) -> None:
@@ -69,8 +93,12 @@ class Strategy:
     def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
         """Add the loss's gradients; call it several times before `step` to accumulate."""
         self._attach_gradients()
-        with self._backend_flags():
-            (loss.float() * self.scale.value).backward(retain_graph=retain_graph)
+        with self._backend_flags(), self._scaled(loss) as scaled:
+            scaled.backward(retain_graph=retain_graph)
+
+    @contextlib.contextmanager
+    def _scaled(self, loss: Tensor) -> Iterator[Tensor]:
+        yield loss.float() * self.scale.value
 
     def step(self, max_norm: float = 0.0) -> None:
         """Update the weights and clear the gradients. `max_norm` above 0 clips their true norm.
@@ -79,7 +107,8 @@ class Strategy:
         """
         self._attach_gradients()
         self.scale.update(self._update(max_norm))
-        torch._foreach_zero_(self.gradients())
+        for buffer in self.gradient_buffers:
+            buffer.flat.zero_()
 
     def _update(self, max_norm: float) -> Tensor:
         return guarded_step(self.optimizer, self.scale.value, max_norm)
@@ -89,9 +118,6 @@ class Strategy:
         if self._optimizer is None:
             raise DetlibError("To train, call strategy.prepare(model, optimizer) first.")
         return self._optimizer
-
-    def gradients(self) -> list[Tensor]:
-        return [p.grad for p in self._gradients if p.grad is not None]
 
     def metrics(self) -> dict[str, Tensor]:
         return {"loss_scale": self.scale.value, "skipped_steps": self.scale.skipped_steps}
@@ -110,7 +136,9 @@ class Strategy:
     def _attach_gradients(self) -> None:
         """Undo an `optimizer.zero_grad()`, which would cut a graph off from its buffers."""
         for parameter, gradient in self._gradients.items():
-            if parameter.grad is None:
+            if parameter.grad is not gradient:
+                if parameter.grad is not None:  # from a backward pass that was not ours
+                    gradient.copy_(parameter.grad)
                 parameter.grad = gradient
 
     @contextlib.contextmanager

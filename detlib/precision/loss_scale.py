@@ -8,7 +8,7 @@ from torch import Tensor
 # apex's and GradScaler's schedule, with bounds so that a broken run cannot drive it to 0.
 _INITIAL = 2.0**16
 _GROWTH_INTERVAL = 2000
-_BOUNDS = (2.0**-10, 2.0**24)
+BOUNDS = (2.0**-10, 2.0**24)
 
 
 class LossScale:
@@ -25,7 +25,7 @@ class LossScale:
         if self.dynamic:
             self.clean_steps.add_(1).mul_(~overflow)
             grow = self.clean_steps >= _GROWTH_INTERVAL
-            self.value.mul_(1 + grow - 0.5 * overflow).clamp_(*_BOUNDS)
+            self.value.mul_(1 + grow - 0.5 * overflow).clamp_(*BOUNDS)
             self.clean_steps.mul_(~grow)
 
     def state_dict(self) -> dict[str, Any]:
