@@ -9,7 +9,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["GraphRunner", "Predictor", "__version__"]
 
-_PACKAGES = "checkpoint config data engine evaluation modeling ops precision solver structures"
+_PACKAGES = (
+    "checkpoint config data engine evaluation export modeling ops precision solver structures"
+)
 
 
 def __getattr__(name: str) -> Any:

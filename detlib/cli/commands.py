@@ -3,6 +3,7 @@
 from argparse import Namespace
 
 from detlib import engine
+from detlib.engine.predict_files import predict_files
 
 
 def train(arguments: Namespace) -> None:
@@ -12,6 +13,23 @@ def train(arguments: Namespace) -> None:
 
 def test(arguments: Namespace) -> None:
     engine.test(arguments.ckpt, arguments.config_file, arguments.overrides)
+
+
+def predict(arguments: Namespace) -> None:
+    predictor = engine.Predictor(arguments.ckpt, arguments.config_file, arguments.overrides)
+    predict_files(predictor, arguments.input, arguments.output, arguments.min_score)
+
+
+def export(arguments: Namespace) -> None:
+    from detlib.export import export
+
+    export(
+        arguments.ckpt,
+        arguments.format,
+        arguments.output,
+        arguments.config_file,
+        arguments.overrides,
+    )
 
 
 def benchmark(arguments: Namespace) -> None:

@@ -30,6 +30,25 @@ def build_parser() -> argparse.ArgumentParser:
     test = command("test", "Score a model on DATASETS.TEST.", False)
     test.add_argument("--ckpt", metavar="F", help="the weights; default: OUTPUT_DIR's last")
 
+    predict = command("predict", "Detect objects in images; write JSON and pictures.", False)
+    predict.add_argument("--ckpt", metavar="F", required=True)
+    predict.add_argument(
+        "--input", nargs="+", type=Path, metavar="PATH", required=True, help="images or folders"
+    )
+    predict.add_argument("--output", type=Path, metavar="DIR", required=True)
+    predict.add_argument(
+        "--min-score",
+        type=float,
+        default=0.5,
+        metavar="S",
+        help="the least that is drawn; default 0.5",
+    )
+
+    export = command("export", "Write a model for serving, checked against the eager one.", False)
+    export.add_argument("--ckpt", metavar="F", required=True)
+    export.add_argument("--format", choices=["torchscript", "onnx", "triton"], required=True)
+    export.add_argument("--output", type=Path, metavar="PATH", required=True)
+
     benchmark = command("benchmark", "Measure speed and memory for each DTYPE.", True)
     modes = ["train", "infer"]
     benchmark.add_argument("--mode", nargs="+", choices=modes, default=modes)
@@ -72,4 +91,6 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 def _is_key(word: str) -> bool:
     letters = word.replace(".", "").replace("_", "")
-    return word.isupper() and word[0].isalpha() and letters.isalnum() and not Path(word).exists()
+    if not (word.isupper() and word[0].isalpha() and letters.isalnum()):
+        return False
+    return not Path(word).exists()  # such as IMG_0001.JPG

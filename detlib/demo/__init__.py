@@ -4,9 +4,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from detlib.data.images import read_image
 from detlib.demo.shapes import write_shapes
 from detlib.engine import Predictor, load_config, test, train
+from detlib.engine.predict_files import predict_files
 from detlib.engine.predictor import image_files
 
 logger = logging.getLogger(__name__)
@@ -26,9 +26,7 @@ def run_demo(output: Path, overrides: tuple[Any, ...] = ()) -> dict[str, Any]:
     checkpoint = output / "model_final.pth"
     metrics = test(checkpoint)["val"]
     files = image_files(output / "data" / "val")[:_PICTURES]
-    (output / "pictures").mkdir(exist_ok=True)
-    for file, prediction in zip(files, Predictor(checkpoint)(files), strict=True):
-        prediction.above(0.5).draw(read_image(file)).save(output / "pictures" / file.name)
+    predict_files(Predictor(checkpoint), files, output)
     logger.info(
         "On held-out images: box AP50 %.2f, mask AP50 %.2f. Pictures are in %s",
         metrics["bbox"]["AP50"],

@@ -11,7 +11,7 @@ import torch
 from detlib import ops, precision
 from detlib.checkpoint import last_checkpoint, load_weights
 from detlib.config import Config, default_config, resolve
-from detlib.config.resolver import checked
+from detlib.config.resolver import checked, resolve_device
 from detlib.config.weights import WeightsFile, read_weights
 from detlib.engine.steps import observe_dtypes, uses_graphs
 from detlib.errors import DetlibError
@@ -38,7 +38,9 @@ def load_config(
     return checked(cfg)
 
 
-def choose_strategy(cfg: Config, restoring: WeightsFile | None = None) -> Strategy:
+def choose_strategy(
+    cfg: Config, restoring: WeightsFile | None = None, device: str = ""
+) -> Strategy:
     """An explicit DTYPE, else the one that the checkpoint recorded, else the device's best."""
     recorded = restoring.precision.get("strategy") if restoring else None
     name = recorded if recorded and cfg.DTYPE == "auto" else cfg.DTYPE
@@ -46,7 +48,9 @@ def choose_strategy(cfg: Config, restoring: WeightsFile | None = None) -> Strate
         logger.info("DTYPE %s overrides the checkpoint's %s", name, recorded)
     elif recorded:
         logger.info("Restoring DTYPE %s from the checkpoint", name)
-    strategy = precision.build(name, cfg.MODEL.DEVICE)
+    if name == "auto":
+        name = precision.default_name(resolve_device(cfg.MODEL.DEVICE))
+    strategy = precision.build(name, device or cfg.MODEL.DEVICE)
     if strategy.device.type == "cuda" and strategy.device.index is not None:
         torch.cuda.set_device(strategy.device)
     return strategy

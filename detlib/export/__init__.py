@@ -1,0 +1,104 @@
+"""Exporting a detector for serving."""
+
+import importlib
+import logging
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from detlib import __version__, ops, precision
+from detlib.config import Config
+from detlib.config.weights import WeightsFile
+from detlib.engine.setup import PathLike, choose_strategy, find_trained, load_trained
+from detlib.engine.steps import observe_dtypes
+from detlib.errors import DetlibError
+from detlib.export import verify
+from detlib.export.serving import folded_copy, output_shapes, serving_model
+from detlib.export.torchscript import METADATA
+from detlib.export.triton_server import model_config
+from detlib.files import atomic_write, write_json, write_text
+
+logger = logging.getLogger(__name__)
+
+FORMATS = ("torchscript", "onnx", "triton")
+
+
+def export(
+    checkpoint: PathLike,
+    format: str,
+    output: PathLike,
+    config_file: PathLike | None = None,
+    overrides: Sequence[Any] = (),
+) -> dict[str, Any]:
+    """What `detlib export` does. Nothing is written unless it matches the eager model.
+
+    Returns the metadata that the file records.
+    """
+    if format not in FORMATS:
+        raise DetlibError(f"The export format is one of {', '.join(FORMATS)}, not {format!r}.")
+    cfg, weights = find_trained(checkpoint, config_file, overrides)
+    output = Path(output).expanduser()
+    target = output / "1" / "model.pt" if format == "triton" else output
+    if target.is_dir() or (format == "triton" and output.is_file()):
+        kind = "a folder" if format == "triton" else "a file"
+        raise DetlibError(f"The output of a {format} export is {kind}, and {output} is not.")
+    if target.exists() and target.samefile(weights.path):
+        raise DetlibError(f"The output {output} is the checkpoint itself. Choose another name.")
+
+    with tempfile.TemporaryDirectory() as scratch, ops.force_kernels(False):
+        draft = Path(scratch) / "model"
+        metadata, compared = _write_and_compare(cfg, weights, format, draft, output)
+        if not compared:  # agreeing on nothing proves nothing, so try a copy that keeps every box
+            cfg.MODEL.ROI_HEADS.SCORE_THRESH = cfg.MODEL.RETINANET.INFERENCE_TH = 0.0
+            _, compared = _write_and_compare(cfg, weights, format, draft.with_name("all"), output)
+        with atomic_write(target) as file, draft.open("rb") as source:
+            shutil.copyfileobj(source, file)
+    if format == "triton":
+        write_text(output / "config.pbtxt", model_config(output_shapes(cfg)))
+        write_json(output / METADATA, metadata, indent=2)
+    logger.info(
+        "Wrote %s in %s (DTYPE %s; observed %s in the backbone and %s in the heads). It matches "
+        "the eager model on %d detections in 4 images. It needs %s.",
+        output,
+        metadata["dtype"],
+        metadata["strategy"],
+        *metadata["observed"].values(),
+        compared,
+        metadata["needs"],
+    )
+    return metadata
+
+
+def _write_and_compare(
+    cfg: Config, weights: WeightsFile, format: str, draft: Path, output: Path
+) -> tuple[dict[str, Any], int]:
+    backend = importlib.import_module(
+        f"detlib.export.{'onnx' if format == 'onnx' else 'torchscript'}"
+    )
+    # The file runs elsewhere, so the recorded strategy need not suit this machine.
+    requested = choose_strategy(cfg, weights, device="cpu")
+    dtype = (
+        torch.float16 if requested.dtype.itemsize == 2 else torch.float32
+    )  # servers take no bf16
+    trained = load_trained(cfg, weights, precision.build("float32_ieee", cfg.MODEL.DEVICE))
+    cfg, strategy = trained.cfg, trained.strategy
+    folded = folded_copy(trained.model, dtype)
+    metadata = {
+        "detlib": __version__,
+        "dtype": str(dtype).removeprefix("torch."),
+        "strategy": requested.name,
+        "observed": observe_dtypes(folded, strategy),
+        "classes": list(cfg.MODEL.CLASS_NAMES),
+        "num_classes": cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES,
+        "outputs": list(output_shapes(cfg)),
+        "needs": "only standard ONNX operators" if format == "onnx" else "torchvision's operators",
+    }
+    logger.info("Exporting %s", weights.path)
+    backend.write(serving_model(cfg, folded.cpu()), draft, metadata)
+    exported, eager = backend.load(draft, strategy.device), serving_model(cfg, trained.model)
+    with torch.no_grad(), strategy.autocast():
+        return metadata, verify.compare(exported, eager, verify.probe_images(cfg), dtype, output)

@@ -1,0 +1,136 @@
+"""An ONNX file of standard operators alone."""
+
+import contextlib
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.export import Dim
+
+from detlib.errors import DetlibError
+from detlib.export.serving import ServingModel
+from detlib.ops import nms
+from detlib.structures.image_list import round_up
+
+try:
+    import onnx
+    import onnxruntime
+    from onnxscript import opset19
+except ImportError as error:
+    raise DetlibError(
+        f"ONNX export needs {error.name}: pip install onnx onnxscript onnxruntime"
+    ) from error
+
+_OPSET = 19
+
+
+def write(model: ServingModel, path: Path, metadata: dict[str, Any]) -> None:
+    """In two parts, as the exporter copes better with sizes that are given than computed."""
+    image = torch.zeros(3, 300, 451, dtype=torch.uint8)
+    middle, multiple = ["pixels", "size", "ratios"], model.resize.multiple
+    sides = dict.fromkeys((1, 2), Dim.DYNAMIC)
+    resize = _export(model.resize, (image,), (sides,), ["image"], middle)
+    _, size, ratios = model.resize(image)
+    pixels = torch.zeros(1, 3, round_up(416, multiple), round_up(608, multiple))
+    padded = {
+        axis: multiple * Dim(f"blocks{axis}", min=2) if multiple > 1 else Dim.DYNAMIC
+        for axis in (2, 3)
+    }
+    with mock.patch.object(nms, "_survivors_by_label", _class_aware_nms(metadata["num_classes"])):
+        detect = _export(
+            model.detect, (pixels, size, ratios), (padded, None, None), middle, metadata["outputs"]
+        )
+
+    resize = onnx.compose.add_prefix(resize, "resize/", rename_inputs=False)
+    for part in (resize, detect):  # the two parts use the same symbols for different sizes
+        del part.graph.value_info[:]
+    merged = onnx.compose.merge_models(
+        resize, detect, [(f"resize/{name}", name) for name in middle]
+    )
+    for axis, name in ((1, "height"), (2, "width")):
+        merged.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = name
+    for output in merged.graph.output:
+        output.type.tensor_type.shape.dim[0].dim_param = "detections"
+    for node in merged.graph.node:  # stack traces, with this machine's paths
+        del node.metadata_props[:]
+    onnx.helper.set_model_props(merged, {"detlib": json.dumps(metadata)})
+    onnx.checker.check_model(merged)
+    path.write_bytes(merged.SerializeToString())
+
+
+def _export(
+    module: torch.nn.Module, inputs: Any, shapes: Any, names: list[str], outputs: list[str]
+) -> Any:
+    with _quiet(), torch.no_grad():
+        program = torch.onnx.export(
+            module,
+            inputs,
+            input_names=names,
+            output_names=outputs,
+            dynamic_shapes=shapes,
+            opset_version=_OPSET,
+            custom_translation_table={torch.ops.aten.sort.stable: _stable_sort},
+            verbose=False,
+        )
+    assert program is not None
+    return program.model_proto
+
+
+def _stable_sort(x: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
+    """ONNX's TopK puts the lower index first among equals."""
+    axis: Any = opset19.Constant(value_ints=[dim])
+    length = opset19.Gather(opset19.Shape(x), axis)
+    return opset19.TopK(x, length, axis=dim, largest=int(descending), sorted=1)
+
+
+def _class_aware_nms(classes: int) -> Callable[[Tensor, Tensor, float], Tensor]:
+    """ONNX's NMS works through the classes itself, in place of the reference's loop."""
+
+    def survivors(boxes: Tensor, labels: Tensor, threshold: float) -> Tensor:
+        count = boxes.size(0)
+        scores = (torch.arange(classes)[:, None] == labels) * (count - torch.arange(count)).float()
+        limits = [
+            torch.tensor([2**31 - 1]),
+            torch.tensor([min(threshold, 1.0)]),
+            torch.tensor([0.5]),
+        ]
+        kept = torch.onnx.ops.symbolic(
+            "NonMaxSuppression",
+            [boxes[None], scores[None], *limits],
+            dtype=torch.int64,
+            shape=[torch.nonzero(labels).size(0), 3],  # a size that is not known in advance
+            version=_OPSET,
+        )
+        return kept[:, 2].sort()[0]
+
+    return survivors
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter's notes on its own workings mean nothing to a user."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+def load(path: Path, device: torch.device) -> Callable[[Tensor], Sequence[Tensor]]:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    providers = ["CUDAExecutionProvider"] * (device.type == "cuda") + ["CPUExecutionProvider"]
+    available = [name for name in providers if name in onnxruntime.get_available_providers()]
+    session = onnxruntime.InferenceSession(path, options, providers=available)
+    return lambda image: [
+        torch.from_numpy(x) for x in session.run(None, {"image": image.contiguous().numpy()})
+    ]

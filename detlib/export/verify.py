@@ -1,0 +1,97 @@
+"""Comparing an exported file with the eager model."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from detlib import ops
+from detlib.config import Config
+from detlib.data.build import open_datasets
+from detlib.data.images import to_tensor
+from detlib.data.transforms import resize
+from detlib.errors import DetlibError
+
+Model = Callable[[Tensor], Sequence[Tensor]]
+
+
+class Tolerance(NamedTuple):
+    iou: float
+    score: float
+    instance: float  # the mean difference of a mask's probabilities
+    unmatched: float  # the share that may differ because a close NMS decision fell the other way
+
+
+TOLERANCES = {
+    torch.float32: Tolerance(iou=0.99, score=0.002, instance=0.005, unmatched=0.05),
+    torch.float16: Tolerance(iou=0.9, score=0.03, instance=0.05, unmatched=0.25),
+}
+
+
+def probe_images(cfg: Config) -> dict[str, Tensor]:
+    """A blank image and three of other shapes: from the test set, else blotches."""
+    generator = torch.Generator().manual_seed(0)
+    sources = [
+        torch.randint(256, (3, 9, 9), generator=generator, dtype=torch.uint8) for _ in range(3)
+    ]
+    with contextlib.suppress(DetlibError, IndexError):
+        dataset = open_datasets(cfg, is_train=False)[0]
+        sources = [to_tensor(dataset[index % len(dataset)][0]) for index in range(3)]
+    side = cfg.INPUT.MIN_SIZE_TEST
+    shapes = [(side * 3 // 5, side * 4 // 5 + 1), (side * 3 // 2, side + 7), (side * 2 // 5, side)]
+    images = {
+        f"a {w}x{h} image": resize(x, (h, w)) for x, (h, w) in zip(sources, shapes, strict=True)
+    }
+    return {**images, "a blank image": torch.zeros(3, side // 2, side // 2, dtype=torch.uint8)}
+
+
+def compare(
+    exported: Model, eager: Model, images: dict[str, Tensor], dtype: torch.dtype, path: Path
+) -> int:
+    """Raise on a mismatch. Returns the number of detections that were compared."""
+    tolerance, total, unmatched = TOLERANCES[dtype], 0, {}
+    for name, image in images.items():
+        actual, expected = exported(image), [output.cpu() for output in eager(image)]
+        forms = [[(x.dtype, x.shape[1:]) for x in outputs] for outputs in (actual, expected)]
+        if forms[0] != forms[1] or len({len(output) for output in actual}) != 1:
+            raise DetlibError(
+                f"{path} was not written: on {name} it gives {forms[0]}, not {forms[1]}."
+            )
+        if not all(output.isfinite().all() for output in actual):
+            raise DetlibError(
+                f"{path} was not written: on {name} its output is NaN or infinite. "
+                "If it is in float16, export with DTYPE float32."
+            )
+        # Near the lowest score that both sides report, a detection may fall on either side.
+        floor = max(
+            (side[1].min().item() for side in (actual, expected) if len(side[1])), default=0
+        )
+        counts = len(actual[1]), len(expected[1])
+        comparable = abs(counts[0] - counts[1]) <= max(2, tolerance.unmatched * max(counts))
+        unmatched[name] = 0
+        for ours, theirs in ((actual, expected), (expected, actual)):
+            marginal = comparable & (ours[1] <= floor + tolerance.score) & (ours[1] < 0.3)
+            matched = _matched(ours, theirs, tolerance)
+            unmatched[name] += int((~matched & ~marginal).sum())
+            total += int((matched | ~marginal).sum())
+    if sum(unmatched.values()) > tolerance.unmatched * total:
+        raise DetlibError(
+            f"{path} was not written: {sum(unmatched.values())} of {total} detections differ from "
+            f"the eager model's, most of them on {max(unmatched, key=unmatched.__getitem__)}."
+        )
+    return total // 2
+
+
+def _matched(ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: Tolerance) -> Tensor:
+    """Which of our detections has a like one among theirs."""
+    alike = ops.box_iou(ours[0], theirs[0]) >= tolerance.iou
+    alike &= (ours[1][:, None] - theirs[1]).abs() <= tolerance.score
+    alike &= ours[2][:, None] == theirs[2]
+    if len(ours) > 3:
+        rows, columns = alike.nonzero().T
+        errors = (ours[3][rows] - theirs[3][columns]).abs().flatten(1).mean(1)
+        alike[rows, columns] = errors <= tolerance.instance
+    return alike.any(1)
