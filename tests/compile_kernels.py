@@ -50,6 +50,11 @@ def call_every_op():
         feature = torch.ones(2, 256, 8, 8, dtype=dtype, requires_grad=True)
         pooled = ops.roi_align([feature], boxes[0], labels[0], valid[0], [0.25], size, ratio)
         pooled.sum().backward()
+        bias = torch.ones(256, requires_grad=True)
+        ops.add_upsampled(
+            feature, bias, ops.add_upsampled(ops.max_pool(feature.detach()), bias, None)
+        )
+        torch.ops.detlib.relu_and_bias_backward(feature.detach(), feature.detach())
         weight = torch.ones(16, 16, 3, 3, requires_grad=True)
         ops.fold_norm(weight, list(torch.ones(4, 16)), dtype)[0].sum().backward()
 

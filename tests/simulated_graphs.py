@@ -116,7 +116,7 @@ def created(tape):
 
 def stand_in_for_kernels(monkeypatch):
     """Keep the kernel path and its static shapes, but compute quickly, with the references."""
-    from detlib.ops.kernels import fold, rasterize, roi_align
+    from detlib.ops.kernels import fold, pointwise, rasterize, roi_align
     from detlib.ops.kernels import matching as matching_kernel
     from detlib.ops.kernels import nms as nms_kernel
 
@@ -141,6 +141,10 @@ def stand_in_for_kernels(monkeypatch):
         folded.copy_(weight * factor[:, None, None, None])
         shift.copy_(offset)
 
+    def add(total, *terms):
+        with ops.force_kernels(False):
+            total.copy_(ops.add_upsampled(*terms))
+
     def match(boxes, objects, valid, *rest):
         rows = zip(boxes, objects, valid, strict=True)
         return torch.stack([matching._reference(*row, *rest) for row in rows])
@@ -151,6 +155,15 @@ def stand_in_for_kernels(monkeypatch):
     monkeypatch.setattr(roi_align, "forward", pool)
     monkeypatch.setattr(roi_align, "backward", unpool)
     monkeypatch.setattr(fold, "run", scale)
+    monkeypatch.setattr(pointwise, "add_upsampled", add)
+    monkeypatch.setattr(
+        pointwise, "max_pool", lambda out, x: out.copy_(torch.max_pool2d(x, 3, 2, 1))
+    )
+    monkeypatch.setattr(
+        pointwise,
+        "relu_backward",
+        lambda out, grad, y: out.copy_(grad * (y > 0)).float().sum((0, 2, 3)),
+    )
 
 
 @contextlib.contextmanager

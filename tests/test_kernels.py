@@ -6,10 +6,11 @@ import sys
 
 import pytest
 import torch
-from helpers import DEVICE, ROOT, assert_identical, random_boxes
 
 from detlib import ops, precision
 from detlib.structures import SegmentationMask
+
+from helpers import DEVICE, ROOT, assert_identical, random_boxes
 
 pytest.importorskip("triton")
 
@@ -170,6 +171,30 @@ def test_fused_convolution(dtype, with_residual, layout):
     tensors = [torch.randint(-2, 3, shape).float() for shape in shapes]
     tensors[2] += 0.5
     assert_near(*both(convolve, *tensors), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("used", [(True, True), (True, False), (False, True)])
+def test_add_upsampled(dtype, used):
+    def add(x, bias, coarse, grad):
+        x, coarse, bias = (
+            t.requires_grad_() for t in (x.to(dtype), coarse.to(dtype), bias.clone())
+        )
+        terms = [term if use else None for term, use in zip((bias, coarse), used, strict=True)]
+        total = ops.add_upsampled(x, *terms)
+        inputs = [x, *(term for term in terms if term is not None)]
+        return total, *torch.autograd.grad(total, inputs, grad.to(dtype))
+
+    shapes = (3, 136, 6, 10), (136,), (3, 136, 3, 5), (3, 136, 6, 10)
+    assert_near(*both(add, *map(torch.randn, shapes)), dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(2, 12, 34, 50), (3, 130, 7, 5), (1, 1, 1, 1)])
+def test_max_pool(dtype, shape):
+    x = torch.randn(shape).to(dtype) - 3
+    x[0, 0, -1, 0] = float("nan")
+    torch.testing.assert_close(*both(ops.max_pool, x), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("capability", [80, 90])

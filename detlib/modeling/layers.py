@@ -66,15 +66,17 @@ class Conv2d(nn.Conv2d):
         self.relu = relu
 
     def forward(
-        self, x: Tensor, norm: list[Tensor] | None = None, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        norm: list[Tensor] | None = None,
+        residual: Tensor | None = None,
+        extra_bias: Tensor | None = None,
     ) -> Tensor:
         """`norm` is a frozen norm's `statistics()`, and replaces the bias."""
         stride, padding, dilation, groups = self.layout
-        bias: Tensor | None = self.bias
-        if norm is not None:
-            weight, bias = ops.fold_norm(self.weight, norm, x.dtype)
-        else:
-            weight = self.weight.to(x.dtype)
+        weight, bias = self._folded(norm, x.dtype)
+        if extra_bias is not None:
+            bias = extra_bias if bias is None else bias + extra_bias
         if bias is not None:
             bias = bias.to(x.dtype)
             if self.relu:
@@ -83,6 +85,20 @@ class Conv2d(nn.Conv2d):
         if residual is not None:
             y = y + residual
         return F.relu(y) if self.relu else y
+
+    def unbiased(self, x: Tensor, norm: list[Tensor] | None = None) -> tuple[Tensor, Tensor | None]:
+        """The bare convolution and its bias, for a later pass to add. Alone, cuDNN's takes one."""
+        stride, padding, dilation, groups = self.layout
+        weight, bias = self._folded(norm, x.dtype)
+        return F.conv2d(x, weight, None, stride, padding, dilation, groups), bias
+
+    def _folded(
+        self, norm: list[Tensor] | None, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor | None]:
+        if norm is None:
+            return self.weight.to(dtype), self.bias
+        weight, bias = ops.fold_norm(self.weight, norm, dtype)
+        return weight, bias
 
 
 class Linear(nn.Linear):

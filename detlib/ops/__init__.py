@@ -8,11 +8,14 @@ from detlib.ops.matching import match_boxes
 from detlib.ops.nms import batched_nms
 from detlib.ops.padding import masked_sum, rows_for, scatter_rows, take, top_scores, valid_rows
 from detlib.ops.patches import gather_patches
+from detlib.ops.pooling import max_pool
 from detlib.ops.rasterize import rasterize
 from detlib.ops.roi_align import roi_align, roi_levels
 from detlib.ops.sampling import sample_balanced
+from detlib.ops.upsample import add_upsampled
 
 __all__ = [
+    "add_upsampled",
     "batched_nms",
     "box_area",
     "box_iou",
@@ -27,6 +30,7 @@ __all__ = [
     "kernels_run_on",
     "masked_sum",
     "match_boxes",
+    "max_pool",
     "norm_affine",
     "rasterize",
     "roi_align",

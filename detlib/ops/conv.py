@@ -70,6 +70,21 @@ def _channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
+@torch.library.custom_op("detlib::relu_and_bias_backward", mutates_args=())
+def _relu_and_bias_backward(grad: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
+    """Both gradients from one reading of the maps."""
+    from detlib.ops.kernels import pointwise
+
+    passed = torch.empty_like(output, memory_format=torch.channels_last)
+    return passed, pointwise.relu_backward(passed, grad, output)
+
+
+@_relu_and_bias_backward.register_fake
+def _(grad: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
+    passed = torch.empty_like(output, memory_format=torch.channels_last)
+    return passed, grad.new_empty(grad.size(1), dtype=torch.float32)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, _, _, *ctx.layout = inputs
     ctx.save_for_backward(x, weight, output)
@@ -78,8 +93,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     x, weight, output = ctx.saved_tensors
     stride, padding, dilation, groups = ctx.layout
-    grad = torch.ops.aten.threshold_backward(_channels_last(grad), output, 0)
-    gradients = torch.ops.aten.convolution_backward(
+    if ctx.needs_input_grad[2]:
+        grad, bias_grad = _relu_and_bias_backward(grad, output)
+    else:
+        grad, bias_grad = torch.ops.aten.threshold_backward(_channels_last(grad), output, 0), None
+    x_grad, weight_grad, _ = torch.ops.aten.convolution_backward(
         grad,
         x,
         weight,
@@ -90,9 +108,10 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         False,
         [0, 0],
         groups,
-        ctx.needs_input_grad[:3],
+        [*ctx.needs_input_grad[:2], False],
     )
-    return *gradients, grad if ctx.needs_input_grad[3] else None, None, None, None, None
+    residual_grad = grad if ctx.needs_input_grad[3] else None
+    return x_grad, weight_grad, bias_grad, residual_grad, None, None, None, None
 
 
 _kernel.register_autograd(_backward, setup_context=_save)

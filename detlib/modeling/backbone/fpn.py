@@ -5,18 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from detlib import ops
 from detlib.modeling.layers import Conv2d, initialise
-
-
-def add_upsampled(fine: Tensor, coarse: Tensor) -> Tensor:
-    """`fine` plus `coarse` at twice its size (nearest), as one broadcast.
-
-    `F.interpolate` would write the enlarged map out first, and in float32 under CUDA autocast.
-    """
-    batch, channels, height, width = coarse.shape
-    blocks = fine.permute(0, 2, 3, 1).reshape(batch, height, 2, width, 2, channels)
-    total = blocks + coarse.permute(0, 2, 3, 1)[:, :, None, :, None]
-    return total.reshape(batch, height * 2, width * 2, channels).permute(0, 3, 1, 2)
 
 
 class FPN(nn.ModuleDict):
@@ -31,15 +21,17 @@ class FPN(nn.ModuleDict):
 
     def forward(self, stages: list[Tensor]) -> list[Tensor]:
         # TorchScript can walk over modules but not look them up, hence the two passes.
-        maps: list[Tensor] = []
+        laterals: list[tuple[Tensor, Tensor | None]] = []
         for name, lateral in self.items():
             if name.startswith("fpn_inner"):
-                maps.append(lateral(stages[len(maps)]))
-        for level in range(len(maps) - 2, -1, -1):
-            maps[level] = add_upsampled(maps[level], maps[level + 1])
+                laterals.append(lateral.unbiased(stages[len(laterals)]))  # type: ignore[operator]
+        maps: list[Tensor] = []
+        for x, bias in laterals[::-1]:
+            maps.insert(0, ops.add_upsampled(x, bias, maps[0] if len(maps) > 0 else None))
         outputs: list[Tensor] = []
         for name, output in self.items():
             if name.startswith("fpn_layer"):
-                outputs.append(output(maps[len(outputs)]))
+                x, bias = output.unbiased(maps[len(outputs)])  # type: ignore[operator]
+                outputs.append(ops.add_upsampled(x, bias, None))
         outputs.append(outputs[-1][:, :, ::2, ::2].contiguous(memory_format=torch.channels_last))
         return outputs

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from detlib import ops
 from detlib.modeling.layers import Conv2d, FrozenBatchNorm2d, initialise
 
 
@@ -21,12 +21,13 @@ class Stem(nn.Module):
         self.conv1, self.bn1 = _conv(3, channels, 7, 2), FrozenBatchNorm2d(channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.max_pool2d(self.conv1(x, self.bn1.statistics()), 3, 2, 1)
+        return ops.max_pool(self.conv1(x, self.bn1.statistics()))
 
 
 class Shortcut(nn.Sequential):
-    def forward(self, x: Tensor) -> Tensor:
-        return self[0](x, self[1].statistics())  # type: ignore[operator]
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The projection, and its shift for the block's last convolution to add."""
+        return self[0].unbiased(x, self[1].statistics())  # type: ignore[operator]
 
 
 class Bottleneck(nn.Module):
@@ -45,9 +46,10 @@ class Bottleneck(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.conv2(self.conv1(x, self.bn1.statistics()), self.bn2.statistics())
+        shift: Tensor | None = None
         if self.downsample is not None:
-            x = self.downsample(x)
-        return self.conv3(y, self.bn3.statistics(), x)
+            x, shift = self.downsample(x)
+        return self.conv3(y, self.bn3.statistics(), x, shift)
 
 
 class ResNet(nn.ModuleDict):
