@@ -1,6 +1,7 @@
 """detlib: a detection trainer in which half precision pays."""
 
 import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -9,14 +10,12 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["GraphRunner", "Predictor", "__version__"]
 
-_PACKAGES = (
-    "checkpoint config data engine evaluation export modeling ops precision solver structures"
-)
+_PACKAGES = {module.name for module in pkgutil.iter_modules(__path__)} - {"__main__"}
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `detlib --help` need not wait for torch."""
-    if name in _PACKAGES.split():
+    if name in _PACKAGES:
         return importlib.import_module(f"detlib.{name}")
     if name in __all__:
         return getattr(importlib.import_module("detlib.engine"), name)

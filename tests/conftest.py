@@ -10,11 +10,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
 
-from helpers import tiny_config
-from simulated_graphs import graphs_on_this_machine
-
 from detlib import engine
 from detlib.demo.shapes import write_shapes
+
+from helpers import tiny_config
+from simulated_graphs import graphs_on_this_machine
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from helpers import pairs, read_json
 from PIL import Image
 
 from detlib.checkpoint import load_weights
@@ -13,6 +12,8 @@ from detlib.data.build import open_datasets
 from detlib.data.images import to_tensor
 from detlib.engine import load_config
 from detlib.modeling import build_detection_model
+
+from helpers import pairs, read_json
 
 
 class Case:

@@ -1,10 +1,17 @@
 """What the benchmark reports. Nothing here asserts a speed."""
 
-import pytest
-from helpers import read_json, tiny_arguments
+import time
+from pathlib import Path
 
-from detlib.benchmark import contender
+import pytest
+
+from detlib.benchmark import contender, stages
+from detlib.benchmark.verdict import verdict
 from detlib.cli import main
+from detlib.data import coco
+from detlib.modeling.roi_heads import box_head
+
+from helpers import needs_gpu, read_json, tiny_arguments
 
 STANDARD_WIDTHS = {
     "MODEL.RESNETS.STEM_OUT_CHANNELS": 64,
@@ -63,3 +70,114 @@ def test_float32_is_always_the_baseline(shapes):
 def test_a_model_that_the_peer_lacks(shapes, capsys):
     assert benchmark(shapes, "--peer", "torchvision") == 1
     assert "no model of this shape" in capsys.readouterr().err
+
+
+def slow_down(monkeypatch, owner, name, seconds=0.4):
+    """Plant a cause that dwarfs everything else in a tiny model's step."""
+    function = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: (time.sleep(seconds), function(*args))[1])
+
+
+QUICK = ["--dtypes", "float32", "--warm-steps", "0", "--batch-size", "1"]
+
+
+def last_line(capsys):
+    return capsys.readouterr().out.strip().splitlines()[-1]
+
+
+def test_every_stage_is_reported_and_drawn(shapes, capsys):
+    pytest.importorskip("matplotlib")
+    assert benchmark(shapes, *QUICK, "--chart", "out/chart.png") == 0
+    training, inference = (row["stages"] for row in read_json("b.json")["rows"])
+    shared = {"waiting for data", "copy in", "backbone", "proposals", "heads"}
+    assert training.keys() == shared | {"targets", "backward", "optimizer"}
+    assert inference.keys() == shared | {"post-processing", "copy out", "encoding results"}
+    assert min(training.values()) > 0
+    assert last_line(capsys) == read_json("b.json")["verdict"]
+    assert Path("out/chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_verdict_finds_a_slow_loader(shapes, monkeypatch, capsys):
+    slow_down(monkeypatch, coco, "read_image")
+    assert benchmark(shapes, *QUICK, "--mode", "train") == 0
+    assert "bottleneck is waiting for data" in (line := last_line(capsys))
+    assert "DATALOADER.NUM_WORKERS" in line
+
+
+def test_the_verdict_and_the_baseline_find_a_slow_post_processor(shapes, monkeypatch, capsys):
+    assert benchmark(shapes, *QUICK, "--mode", "infer") == 0
+    Path("old.json").write_text(
+        Path("b.json").read_text().replace('"python": "', '"python": "old ')
+    )
+    slow_down(monkeypatch, box_head, "select_detections")
+    assert (
+        benchmark(shapes, *QUICK, "--mode", "infer", "--baseline", "old.json", values={"SEED": 1})
+        == 0
+    )
+    lines = capsys.readouterr().out.strip().splitlines()
+    assert "bottleneck is post-processing" in lines[-1]
+    assert any("post-processing" in line and line.endswith("SLOWER") for line in lines)
+    assert any(line.startswith("  python: old ") for line in lines)
+    assert "  SEED: 0 -> 1" in lines
+
+
+@needs_gpu
+def test_the_verdict_finds_graphs_turned_off(shapes, capsys):
+    values = {"MODEL.DEVICE": "cuda", "MODEL.CUDA_GRAPHS": False}
+    assert benchmark(shapes, *QUICK, "--mode", "train", values=values) == 0
+    assert "set MODEL.CUDA_GRAPHS True" in last_line(capsys)
+
+
+def row(dtype, rate, idle=0.0, graphs=True):
+    return {
+        "mode": "train",
+        "batch_size": 2,
+        "dtype": dtype,
+        "observed": dtype,
+        "images_per_second": rate,
+        "vs_float32": rate / 10,
+        "graphs": graphs,
+        "stages": {"backbone": 3.0, "backward": 6.0, "heads": 1.0, "GPU idle": idle},
+    }
+
+
+@pytest.mark.parametrize(
+    ("rows", "facts", "expected"),
+    [
+        (
+            [row("float32", 10, 30, False)],
+            {"cuda_graphs": False},
+            "GPU idle (75% of the time): set MODEL.CUDA_GRAPHS True.",
+        ),
+        ([row("float32", 10, 30, False)], {"kernels": False}, "get the Triton kernels to run"),
+        ([row("float32", 10), row("float16", 4)], {}, "16 bits are no faster on this P40"),
+        (
+            [row("float32", 10), row("float16", 20)],
+            {},
+            "backward (60% of the time): use DTYPE float16 (2.0x",
+        ),
+    ],
+)
+def test_verdicts(rows, facts, expected):
+    assert expected in verdict(
+        rows, {"device": "P40", "kernels": True, "cuda_graphs": True, **facts}
+    )
+
+
+def test_kernels_are_charged_to_their_stage():
+    marks = [stages.Span("heads", 5000, 9000), stages.Span("backbone", 0, 5000)]
+    kernels = [
+        stages.Span("sm90_xmma_fprop_implicit_gemm_bf16", 1000, 3000),
+        stages.Span("elementwise_kernel", 2000, 4000),
+        stages.Span("ampere_sgemm_128x64_nn", 6000, 7000),
+    ]
+    assert stages.kernel_ms_by_stage(marks, kernels) == {"backbone": 4, "heads": 1}
+    assert stages.busy_ms(kernels) == 4
+    assert stages.tensor_core_share(kernels) == 0.5
+
+
+def test_a_bad_baseline_is_refused_before_anything_is_timed(shapes, capsys):
+    Path("old.json").write_text("[]")
+    assert benchmark(shapes, "--baseline", "old.json") == 1
+    assert "not a file that --json wrote" in capsys.readouterr().err
+    assert not Path("b.json").exists()

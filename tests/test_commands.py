@@ -2,9 +2,10 @@ import shutil
 
 import pytest
 import torch
-from helpers import ROOT, read_json, run_tool, tiny_arguments
 
 from detlib.cli import main
+
+from helpers import ROOT, read_json, run_tool, tiny_arguments
 
 
 def run(*arguments):

@@ -1,13 +1,14 @@
 import pytest
 import torch
 import yaml
-from helpers import changed, read_json
 
 from detlib.config import default_config, resolve
 from detlib.config.catalog import dataset_names, locate_dataset
 from detlib.config.node import flatten, shipped_configs
 from detlib.engine import load_config
 from detlib.errors import DetlibError
+
+from helpers import changed, read_json
 
 TYPED = [
     ("SOLVER.BASE_LR", "1", 1.0),

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from helpers import changed, read_json
 
 from detlib import ops
 from detlib.config import default_config
@@ -12,6 +11,8 @@ from detlib.modeling.rpn.anchors import cell_anchors
 from detlib.ops import matching
 from detlib.solver import make_lr_scheduler, make_optimizer
 from detlib.structures import BoxList
+
+from helpers import changed, read_json
 
 
 @pytest.fixture

@@ -5,8 +5,6 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from helpers import assert_identical, changed, edited, read_json
-from helpers import training_batches as packed_batches
 from PIL import Image
 from pycocotools import mask as coco_mask
 
@@ -18,6 +16,9 @@ from detlib.data.sampling import aspect_buckets, training_batches
 from detlib.data.transforms import resize
 from detlib.errors import DetlibError
 from detlib.modeling import build_detection_model
+
+from helpers import assert_identical, changed, edited, read_json
+from helpers import training_batches as packed_batches
 
 
 def opened(shapes, tmp_path, edit):

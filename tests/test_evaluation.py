@@ -2,7 +2,6 @@ import contextlib
 import io
 
 import pytest
-from helpers import edited, read_json
 from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -10,6 +9,15 @@ from pycocotools.cocoeval import COCOeval
 from detlib.data import COCODataset
 from detlib.errors import DetlibError
 from detlib.evaluation import check_expected_results, evaluate
+
+from helpers import edited, read_json
+
+
+@pytest.fixture(autouse=True, params=["hotcoco", "pycocotools"])
+def _evaluator(request, monkeypatch):
+    """Every test here holds for both."""
+    fast = pytest.importorskip("hotcoco") if request.param == "hotcoco" else None
+    monkeypatch.setattr("detlib.evaluation.coco.hotcoco", fast)
 
 
 def perfect_results(dataset, shift=0.0):
@@ -67,6 +75,9 @@ def test_scores_equal_plain_pycocotools_on_real_data(reference, tmp_path):
     results = perfect_results(dataset, shift=2.0)
     for rows in results.values():
         del rows["segm"][::3]
+        for task in rows:  # duplicates, wrong classes and tied scores
+            rows[task] += [{**row, "score": 0.95} for row in rows[task][::2]]
+            rows[task] += [{**row, "category_id": 1, "score": 0.95} for row in rows[task][::3]]
     metrics = evaluate(dataset, results, 100, tmp_path)
     for task in ("bbox", "segm"):
         with contextlib.redirect_stdout(io.StringIO()):

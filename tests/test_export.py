@@ -7,8 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import changed, read_json
-from parity import Case, pair_up
 
 from detlib import Predictor
 from detlib.cli import main
@@ -18,6 +16,9 @@ from detlib.errors import DetlibError
 from detlib.export import export, torchscript
 from detlib.export.serving import Resize
 from detlib.modeling.normalizer import PixelAffine
+
+from helpers import changed, read_json
+from parity import Case, pair_up
 
 CPU = torch.device("cpu")
 

@@ -4,8 +4,6 @@ import logging
 
 import pytest
 import torch
-from helpers import DEVICE, assert_identical, changed, needs_gpu, training_batches
-from simulated_graphs import FindWaits, stand_in_for_kernels
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -14,6 +12,9 @@ from detlib.engine.steps import TrainStep, inference_step
 from detlib.modeling import build_detection_model
 from detlib.solver import make_lr_scheduler, make_optimizer
 from detlib.structures import map_tensors
+
+from helpers import DEVICE, assert_identical, changed, needs_gpu, training_batches
+from simulated_graphs import FindWaits, stand_in_for_kernels
 
 # On a GPU, atomics and cuDNN's choice of algorithm move the last digits.
 TOLERANCE = {"rtol": 2e-2, "atol": 2e-3} if DEVICE.type == "cuda" else {"rtol": 1e-4, "atol": 1e-5}

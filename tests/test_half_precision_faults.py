@@ -4,14 +4,15 @@ import shutil
 
 import pytest
 import torch
-from helpers import DEVICE, assert_identical, changed, logged_rows, random_boxes, training_batches
-from parity import Case, pair_up
 
 from detlib import Predictor, engine, ops, precision
 from detlib.engine.steps import TrainStep
 from detlib.errors import NonFiniteError
 from detlib.modeling import Conv2d, FrozenBatchNorm2d, build_detection_model
 from detlib.solver import make_optimizer
+
+from helpers import DEVICE, assert_identical, changed, logged_rows, random_boxes, training_batches
+from parity import Case, pair_up
 
 HALVES = [torch.float16, torch.bfloat16]
 every_strategy = pytest.mark.parametrize("name", precision.names())

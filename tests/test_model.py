@@ -1,6 +1,5 @@
 import pytest
 import torch
-from helpers import DEVICE, changed, training_batches
 
 from detlib.errors import DetlibError
 from detlib.modeling import build_detection_model
@@ -9,6 +8,8 @@ from detlib.modeling.roi_heads.mask_layers import MaskPredictor
 from detlib.modeling.rpn.head import RPNHead
 from detlib.modeling.rpn.proposals import _best_of_each_pair
 from detlib.structures import BoxList, Images
+
+from helpers import DEVICE, changed, training_batches
 
 
 def losses_and_gradients(model, batch):

@@ -5,13 +5,14 @@ import logging
 import numpy as np
 import pytest
 import torch
-from helpers import assert_identical, random_boxes
 from pycocotools import mask as coco_mask
 from torch.nn import functional as F
 
 from detlib import ops
 from detlib.ops import dispatch
 from detlib.structures import SegmentationMask
+
+from helpers import assert_identical, random_boxes
 
 
 def test_rasterizing_equals_pycocotools():

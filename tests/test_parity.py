@@ -4,8 +4,6 @@ import shutil
 
 import pytest
 import torch
-from helpers import DEVICE, read_json
-from parity import Case, pair_up
 from PIL import Image
 from pycocotools import mask as coco_mask
 
@@ -19,6 +17,9 @@ from detlib.engine.steps import TrainStep
 from detlib.modeling import build_detection_model
 from detlib.solver import make_lr_scheduler, make_optimizer
 from detlib.structures import map_tensors, pack_images, pack_targets, to_image_list
+
+from helpers import DEVICE, read_json
+from parity import Case, pair_up
 
 CASES = ["mask_rcnn_fpn"]
 VARIANTS = [(name, variant) for name in CASES for variant in ("plain", "flipped")]

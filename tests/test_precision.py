@@ -8,6 +8,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from test_real_data import penn_fudan
+
+from detlib import Predictor, engine, precision
+from detlib.cli import main
+from detlib.data import make_data_loader
+from detlib.errors import DetlibError
+from detlib.modeling import build_detection_model
+from detlib.precision import apex_backend, contract, registry
+from detlib.solver import make_optimizer
+
 from helpers import (
     DEVICE,
     ROOT,
@@ -19,15 +29,6 @@ from helpers import (
     saved,
 )
 from parity import Case
-from test_real_data import penn_fudan
-
-from detlib import Predictor, engine, precision
-from detlib.cli import main
-from detlib.data import make_data_loader
-from detlib.errors import DetlibError
-from detlib.modeling import build_detection_model
-from detlib.precision import apex_backend, contract, registry
-from detlib.solver import make_optimizer
 
 NAMES = precision.names()
 OBSERVED = dict.fromkeys(NAMES, "float16") | {"bfloat16": "bfloat16"}

@@ -4,13 +4,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import read_json
 from PIL import Image
 from pycocotools import mask as coco_mask
 
 from detlib import Predictor, engine
 from detlib.cli import main
 from detlib.errors import DetlibError
+
+from helpers import read_json
 
 
 @pytest.fixture(scope="module")

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import DEVICE, assert_identical, changed, logged_rows, saved
-from parity import Case
 
 from detlib import engine, precision
 from detlib.modeling import build_detection_model
 from detlib.precision import apex_backend, contract
+
+from helpers import DEVICE, assert_identical, changed, logged_rows, saved
+from parity import Case
 
 pytestmark = [
     pytest.mark.skipif(not apex_backend.imports(), reason="apex.amp is not installed"),

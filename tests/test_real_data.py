@@ -3,9 +3,10 @@
 import statistics
 
 import pytest
-from helpers import DEVICE, logged_rows, needs_gpu, pairs
 
 from detlib import engine
+
+from helpers import DEVICE, logged_rows, needs_gpu, pairs
 
 
 def stock(values):

@@ -1,7 +1,8 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
-from helpers import assert_identical, random_boxes
 from pycocotools import mask as coco_mask
 
 from detlib.errors import DetlibError
@@ -14,6 +15,8 @@ from detlib.structures import (
     to_image_list,
 )
 from detlib.structures.rle import encode_patch, rle_counts
+
+from helpers import assert_identical, random_boxes
 
 
 def encoded(bitmap):
@@ -92,3 +95,15 @@ def test_image_lists():
     assert images.tensors.sum((1, 2, 3)).tolist() == [1200, 495]
     with pytest.raises(DetlibError, match="3 x H x W"):
         to_image_list([torch.ones(10, 40, 3)])
+
+
+def test_m4_encoding_masks_of_a_huge_image_takes_little_memory():
+    detections = BoxList(random_boxes(100, extent=3500, largest=300), (8000, 4000))
+    detections.add_field("mask", torch.ones(100, 1, 28, 28))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        tracemalloc.start()
+        masks = encode_masks(detections)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert max(peak, *(event.cpu_memory_usage for event in profile.events())) < 8000 * 4000 / 4
+    assert coco_mask.area(masks).sum() == pytest.approx(detections.area().sum().item(), rel=0.05)

@@ -1,9 +1,19 @@
 import logging
 import shutil
+import time
 from pathlib import Path
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from detlib import engine, precision
+from detlib.data import coco
+from detlib.engine.steps import TrainStep
+from detlib.errors import DetlibError, NonFiniteError
+from detlib.modeling import build_detection_model
+from detlib.solver import make_optimizer
+
 from helpers import (
     assert_identical,
     changed,
@@ -13,13 +23,6 @@ from helpers import (
     saved,
     training_batches,
 )
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-from detlib import engine, precision
-from detlib.engine.steps import TrainStep
-from detlib.errors import DetlibError, NonFiniteError
-from detlib.modeling import build_detection_model
-from detlib.solver import make_optimizer
 
 
 def train(cfg, values=None):
@@ -189,3 +192,10 @@ def test_masks_on_needs_masks(cfg, shapes, tmp_path):
         "loss_mask"
         not in logged_rows(train(cfg, {"DATASETS.TRAIN": data, "MODEL.MASK_ON": False}))[0]
     )
+
+
+def test_the_log_says_when_the_model_waits_for_data(cfg, monkeypatch, caplog):
+    read = coco.read_image
+    monkeypatch.setattr(coco, "read_image", lambda *args: (time.sleep(0.2), read(*args))[1])
+    train(cfg, {"SOLVER.LOG_PERIOD": 1})
+    assert caplog.text.count("is waiting for data") == 1

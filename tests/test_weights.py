@@ -5,7 +5,6 @@ import pytest
 import safetensors.torch
 import torch
 import torchvision
-from helpers import changed
 
 from detlib.checkpoint import DetectronCheckpointer, load_weights
 from detlib.config import resolve
@@ -13,6 +12,8 @@ from detlib.config.weights import read_weights
 from detlib.errors import DetlibError
 from detlib.modeling import build_detection_model
 from detlib.structures import Images
+
+from helpers import changed
 
 STANDARD = {
     "MODEL.RESNETS.STEM_OUT_CHANNELS": 64,

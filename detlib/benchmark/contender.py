@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
+from detlib import distributed
 from detlib.data.loader import Batch
 
 _GPU_WARM_PASSES = 3  # a shape is captured on its third call
@@ -37,9 +38,16 @@ def release_memory(device: torch.device) -> None:
 
 
 def measure(
-    contender: Contender, batches: Sequence[Batch], device: torch.device, mode: str
+    contender: Contender,
+    batches: Sequence[Batch],
+    device: torch.device,
+    mode: str,
+    in_step: bool = False,
 ) -> dict[str, Any]:
-    """Warm up, then time whole passes. Inference waits for each batch, as a caller would."""
+    """Warm up, then time whole passes. Inference waits for each batch, as a caller would.
+
+    With `in_step`, every process is calling this, and all must take the same number of steps.
+    """
     inputs = [contender.convert(batch) for batch in batches]
 
     def one_pass(part: Sequence[Any]) -> tuple[float, list[Any]]:
@@ -56,7 +64,7 @@ def measure(
     for _ in range(_GPU_WARM_PASSES if device.type == "cuda" else 0):
         one_pass(inputs)
     seconds, work = 0.0, []
-    while seconds < _LEAST_SECONDS:
+    while (distributed.any_rank if in_step else bool)(seconds < _LEAST_SECONDS):
         elapsed, results = one_pass(inputs)
         seconds += elapsed
         work += [contender.work(result) for result in results]

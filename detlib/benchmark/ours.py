@@ -26,22 +26,39 @@ def timing_config(cfg: Config, batch_size: int) -> Config:
 
 class Ours:
     def __init__(
-        self, cfg: Config, weights: Weights, dtype: str, mode: str, batch_size: int
+        self,
+        cfg: Config,
+        weights: Weights,
+        dtype: str,
+        mode: str,
+        batch_size: int,
+        together: bool = False,
     ) -> None:
+        self.cfg, self.mode = cfg, mode
         self.strategy = strategy = precision.build(dtype, cfg.MODEL.DEVICE)
-        self.mode = mode
         model = build_detection_model(cfg)
         model.load_state_dict(weights)
         model.to(strategy.device).train(mode == "train")
-        self.step: Any
-        if mode == "train":
-            self.optimizer = make_optimizer(timing_config(cfg, batch_size), model)
-            self.model = strategy.prepare(model, self.optimizer)
-            self.step = TrainStep(cfg, self.model, strategy)
-        else:
-            self.model = strategy.prepare(model)
-            self.step = inference_step(cfg, self.model, strategy)
+        self.optimizer = (
+            make_optimizer(timing_config(cfg, batch_size), model) if mode == "train" else None
+        )
+        self.model = strategy.prepare(model, self.optimizer)
+        self.step = self._step(cfg, self.model, together)
         self.observed = observe_dtypes(self.model, strategy)["backbone"]
+
+    def _step(self, cfg: Config, model: Any, together: bool = False) -> Any:
+        if self.mode == "train":
+            return TrainStep(cfg, model, self.strategy, together=together)
+        return inference_step(cfg, model, self.strategy)
+
+    def plain_step(self) -> Any:
+        """The same step, neither scripted nor graphed, so that its parts can be told apart."""
+        cfg = self.cfg.clone()
+        cfg.set_values({"MODEL.CUDA_GRAPHS": False})
+        return self._step(cfg, self.strategy.model)
+
+    def used_graphs(self) -> bool:
+        return (self.step.gradients if self.mode == "train" else self.step).replays > 0
 
     def convert(self, batch: Batch) -> Batch:
         return batch
@@ -62,6 +79,7 @@ class Ours:
 def warm_train(cfg: Config, weights: Weights, batches: Sequence[Batch], steps: int) -> Weights:
     """An untrained model has few positive ROIs and senseless detections, so it is timed wrongly."""
     ours = Ours(cfg, weights, "auto", "train", 10 * len(batches[0].indices))
+    assert ours.optimizer is not None
     schedule = WarmupMultiStepLR(ours.optimizer, (), warmup_factor=0.01, warmup_iters=steps // 3)
     for step, batch in enumerate(itertools.islice(itertools.cycle(batches), steps)):
         schedule.seek(step)

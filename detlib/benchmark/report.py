@@ -17,11 +17,17 @@ _COLUMNS = [
     ("step ms", "step_ms", ".1f"),
     ("first ms", "first_call_ms", ".0f"),
     ("GiB", "peak_gib", ".2f"),
+    ("GPU busy", "gpu_busy", ".0%"),
+    ("tensor cores", "tensor_core_share", ".0%"),
     ("loss", "loss", ".3f"),
     ("box ROIs", "box_rois", ".0f"),
     ("mask ROIs", "mask_rois", ".1f"),
     ("detections", "detections", ".1f"),
 ]
+
+
+def label(row: Row) -> str:
+    return f"{row['mode']} {row['batch_size']} {row['library']} {row['dtype']}"
 
 
 def table(lines: Sequence[Sequence[str]]) -> str:
@@ -50,3 +56,25 @@ def rates_table(rows: Sequence[Row]) -> str:
         for row in rows
     ]
     return table([[title for title, _, _ in columns], *cells])
+
+
+def stages_table(rows: Sequence[Row], order: Sequence[str]) -> str:
+    rows = [row for row in rows if "stages" in row]
+    lines = [["ms a step", *(f"{row['mode']} {row['batch_size']}" for row in rows)]]
+    lines.append(["", *(row["dtype"] for row in rows)])
+    for name in order:
+        if any(name in row["stages"] for row in rows):
+            lines.append(
+                [name, *(f"{r['stages'][name]:.2f}" if name in r["stages"] else "-" for r in rows)]
+            )
+    return table(lines)
+
+
+def scaling_lines(rows: Sequence[Row]) -> list[str]:
+    text = (
+        "{ranks} processes: {images_per_second:.2f} img/s at loss {loss:.3f}, efficiency "
+        "{efficiency:.0%}. A step takes {alone_ms:.1f} ms alone, {sharing_ms:+.1f} ms for sharing "
+        "the machine and waiting for the slowest, and {reduction_ms:+.1f} ms for "
+        "gradient reduction."
+    )
+    return [f"{label(row)} on {text.format(**row['scaling'])}" for row in rows if "scaling" in row]

@@ -7,14 +7,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from detlib import precision
+from detlib import distributed, precision
 from detlib.benchmark import report, workload
-from detlib.benchmark.contender import measure, release_memory
+from detlib.benchmark.baseline import compare, read_baseline
+from detlib.benchmark.breakdown import ORDER
 from detlib.benchmark.environment import describe_environment
-from detlib.benchmark.ours import Ours, Weights, warm_train
-from detlib.benchmark.torchvision_peer import Torchvision, build_model
+from detlib.benchmark.ours import Weights, warm_train
+from detlib.benchmark.setting import Setting
+from detlib.benchmark.torchvision_peer import build_model
+from detlib.benchmark.verdict import verdict
 from detlib.checkpoint import DetectronCheckpointer
 from detlib.config import Config, resolve
+from detlib.config.node import flatten
+from detlib.config.resolver import resolve_device
 from detlib.config.weights import read_weights
 from detlib.engine.steps import uses_graphs
 from detlib.errors import DetlibError
@@ -34,6 +39,8 @@ class Options(NamedTuple):
     dtypes: Sequence[str] | None = None
     peer: str | None = None
     json: Path | None = None
+    baseline: Path | None = None
+    chart: Path | None = None
     images: int | None = None
     warm_steps: int | None = None
 
@@ -43,6 +50,32 @@ def run_benchmark(cfg: Config, options: Options) -> dict[str, Any]:
     counts = [*(options.batch_size or ()), *([] if options.images is None else [options.images])]
     if min(counts, default=1) < 1 or (options.warm_steps or 0) < 0:
         raise DetlibError("--batch-size and --images must be above 0, and --warm-steps 0 or more.")
+    earlier = read_baseline(options.baseline) if options.baseline else None
+    if options.chart:
+        from detlib.benchmark import chart
+
+        chart.check_chart_path(options.chart)
+    with distributed.launched(resolve_device(cfg.MODEL.DEVICE)):
+        results = _measure_all(cfg, options)
+        if not distributed.is_main_process():
+            return results
+    rows, environment = results["rows"], results["environment"]
+    if options.json:
+        write_json(options.json, results, indent=2)
+    if options.chart and rows:
+        chart.draw_chart(rows, environment["device"], options.chart)
+    parts = [", ".join(f"{name}: {value}" for name, value in environment.items())]
+    parts += [
+        report.rates_table(rows),
+        report.stages_table(rows, ORDER),
+        *report.scaling_lines(rows),
+    ]
+    parts += [compare(earlier, results)] if earlier else []
+    print("", *parts, results["verdict"], sep="\n\n")
+    return results
+
+
+def _measure_all(cfg: Config, options: Options) -> dict[str, Any]:
     dtypes = _dtypes(cfg, options)
     dataset = workload.open_dataset(cfg)
     cfg = resolve(cfg)
@@ -57,45 +90,18 @@ def run_benchmark(cfg: Config, options: Options) -> dict[str, Any]:
     rows = []
     for mode in options.mode:
         for size in options.batch_size or (_GPU_BATCH_SIZES if on_gpu else _CPU_BATCH_SIZES)[mode]:
-            batches = workload.resident(
-                workload.make_loader(cfg, images, mode, size, graphs), device
-            )
+            setting = Setting(cfg, weights, images, mode, size, graphs)
             for dtype in [*dtypes, *[None] * bool(options.peer)]:
                 logger.info("Timing %s: %s at batch %d", dtype or options.peer, mode, size)
-                release_memory(device)
-                try:
-                    rows.append(_row(cfg, weights, dtype, mode, batches))
-                except torch.OutOfMemoryError:
-                    logger.warning("That does not fit in the GPU's memory, and is left out.")
+                rows += setting.measure(dtype)
     report.add_ratios(rows)
-    results: dict[str, Any] = {
-        "environment": describe_environment(device),
+    environment = describe_environment(device) | {"cuda_graphs": graphs}
+    return {
+        "environment": environment,
+        "config": flatten(cfg),
         "images": len(images),
         "rows": rows,
-    }
-    print(", ".join(f"{name}: {value}" for name, value in results["environment"].items()))
-    print(report.rates_table(rows))
-    if options.json:
-        write_json(options.json, results, indent=2)
-    return results
-
-
-def _row(
-    cfg: Config, weights: Weights, dtype: str | None, mode: str, batches: list[Any]
-) -> report.Row:
-    """Time our `dtype`, or the peer if there is none."""
-    size = len(batches[0].indices)
-    torch.manual_seed(cfg.SEED)
-    contender: Any = (
-        Ours(cfg, weights, dtype, mode, size) if dtype else Torchvision(cfg, weights, mode, size)
-    )
-    return {
-        "mode": mode,
-        "batch_size": size,
-        "library": "detlib" if dtype else "torchvision",
-        "dtype": dtype or contender.dtype,
-        "observed": contender.observed,
-        **measure(contender, batches, torch.device(cfg.MODEL.DEVICE), mode),
+        "verdict": verdict(rows, environment),
     }
 
 

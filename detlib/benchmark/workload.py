@@ -40,10 +40,14 @@ def select_images(cfg: Config, dataset: Any, count: int) -> Selection:
     return Selection(dataset, chosen)
 
 
-def make_loader(cfg: Config, images: Selection, mode: str, size: int, bucketed: bool) -> Loader:
-    """About one pass over `images`, batched and padded as in a real run."""
+def make_loader(
+    cfg: Config, images: Selection, mode: str, size: int, bucketed: bool, least: int = 1
+) -> Loader:
+    """About one pass over `images`, or `least` batches, batched and padded as in a real run."""
     cfg = cfg.clone()
-    cfg.set_values({"SOLVER.IMS_PER_BATCH": size, "SOLVER.MAX_ITER": max(1, len(images) // size)})
+    cfg.set_values(
+        {"SOLVER.IMS_PER_BATCH": size, "SOLVER.MAX_ITER": max(least, len(images) // size)}
+    )
     if mode == "infer":
         inputs = cfg.INPUT
         inputs.update(MIN_SIZE_TRAIN=(inputs.MIN_SIZE_TEST,), MAX_SIZE_TRAIN=inputs.MAX_SIZE_TEST)

@@ -1,6 +1,7 @@
 """The `detlib` command. The scripts in tools/ call the same `main`."""
 
 import logging
+import os
 import sys
 from collections.abc import Sequence
 
@@ -23,6 +24,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger, handler = logging.getLogger("detlib"), logging.StreamHandler(sys.stdout)
     handler.setFormatter(logging.Formatter(LOG_FORMAT))
     logger.setLevel(logging.INFO)
+    if os.environ.get("RANK", "0") != "0" and "WORLD_SIZE" in os.environ:
+        handler.setLevel(logging.WARNING)
+    if getattr(arguments, "local_rank", None) is not None:
+        os.environ["LOCAL_RANK"] = str(arguments.local_rank)
     logger.addHandler(handler)
     try:
         getattr(commands, arguments.command.replace("-", "_"))(arguments)

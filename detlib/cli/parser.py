@@ -62,10 +62,17 @@ def build_parser() -> argparse.ArgumentParser:
     benchmark.add_argument("--dtypes", nargs="+", metavar="D", help="default: float32 and 16 bits")
     benchmark.add_argument("--peer", choices=["torchvision"], help="also time this library")
     benchmark.add_argument("--json", type=Path, metavar="F", help="save the results")
+    benchmark.add_argument("--baseline", type=Path, metavar="F", help="compare with saved results")
+    benchmark.add_argument(
+        "--chart", type=Path, metavar="F", help="draw the stages to a .png, .svg or .pdf"
+    )
     benchmark.add_argument("--images", type=int, metavar="N", help="how many images to time")
     benchmark.add_argument(
         "--warm-steps", type=int, metavar="N", help="steps to train first; default on a GPU: 300"
     )
+
+    for launched in (train, test, benchmark):
+        launched.add_argument("--local-rank", "--local_rank", type=int, help=argparse.SUPPRESS)
 
     demo = command("demo", "Train and test a small Mask R-CNN on generated shapes.", None)
     demo.add_argument("--output", type=Path, default=Path("demo_output"), metavar="DIR")

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset
 
+from detlib import distributed
 from detlib.config import Config, resolve
 from detlib.config.catalog import locate_dataset
 from detlib.data.coco import COCODataset
@@ -75,15 +76,23 @@ def training_loader(
     passes: int = 1,
     packed: bool = True,
     bucketed: bool = False,
+    shard: tuple[int, int] = (0, 1),
 ) -> Loader:
     """The batches from `start_iter` to `MAX_ITER`, each split into `passes` equal parts.
 
+    With a `shard` (rank, processes), the batch is first split among the processes.
     `bucketed` pads to the few shapes that CUDA graphs need, not to each batch's largest image.
     """
     datasets = [with_classes(cfg, dataset) for dataset in datasets]
     dataset = datasets[0] if len(datasets) == 1 else Concatenated(datasets)
     transform, sizes = build_transforms(cfg, True), image_sizes(dataset)
     total, end = cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.MAX_ITER
+    rank, share = shard[0], total // shard[1]
+    if total % (shard[1] * passes):
+        raise DetlibError(
+            f"SOLVER.IMS_PER_BATCH is {total}, which does not divide among {shard[1]} processes "
+            f"with SOLVER.ACCUMULATE_STEPS {passes}."
+        )
     grouping = cfg.DATALOADER.ASPECT_RATIO_GROUPING
     buckets = aspect_buckets(sizes, 2 * total if grouping else len(sizes) + 1)
 
@@ -96,8 +105,8 @@ def training_loader(
     def plans() -> Iterator[BatchPlan]:
         batches = enumerate(training_batches(buckets, total, cfg.SEED))
         for iteration, batch in itertools.islice(batches, start_iter, end):
-            first_seed, step = derive_seed(cfg.SEED, iteration), total // passes
-            for start in range(0, total, step):
+            first_seed, step = derive_seed(cfg.SEED, iteration), share // passes
+            for start in range(rank * share, (rank + 1) * share, step):
                 seeds = list(range(first_seed + start, first_seed + start + step))
                 at_least = (0, 0)
                 if bucketed:
@@ -108,12 +117,15 @@ def training_loader(
     return _loader(cfg, maker, plans, max(0, end - start_iter) * passes)
 
 
-def inference_loader(cfg: Config, dataset: Any, *, packed: bool = True) -> Loader:
+def inference_loader(
+    cfg: Config, dataset: Any, *, packed: bool = True, shard: tuple[int, int] = (0, 1)
+) -> Loader:
+    """Every image once, over all shards. `TEST.IMS_PER_BATCH` is their total."""
     transform, multiple = build_transforms(cfg, False), cfg.DATALOADER.SIZE_DIVISIBILITY
     shapes = [transform.shape(height, width) for height, width in image_sizes(dataset).tolist()]
     padded = [(round_up(height, multiple), round_up(width, multiple)) for height, width in shapes]
-    batches = equal_shape_batches(padded, cfg.TEST.IMS_PER_BATCH)
-    plans = [BatchPlan(batch, batch) for batch in batches]
+    batches = equal_shape_batches(padded, max(1, cfg.TEST.IMS_PER_BATCH // shard[1]))
+    plans = [BatchPlan(batch, batch) for batch in batches[shard[0] :: shard[1]]]
     maker = BatchMaker(with_classes(cfg, dataset), transform, multiple, packed, not packed)
     return _loader(cfg, maker, lambda: plans, len(plans))
 
@@ -132,6 +144,7 @@ def make_data_loader(
     """
     datasets = open_datasets(cfg, is_train)
     cfg = resolve(cfg)
+    shard = distributed.shard() if is_distributed else (0, 1)
     if is_train:
-        return training_loader(cfg, datasets, start_iter, packed=False)
-    return [inference_loader(cfg, dataset, packed=False) for dataset in datasets]
+        return training_loader(cfg, datasets, start_iter, packed=False, shard=shard)
+    return [inference_loader(cfg, dataset, packed=False, shard=shard) for dataset in datasets]

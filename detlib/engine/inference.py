@@ -8,8 +8,10 @@ from typing import Any
 
 from tqdm import tqdm
 
+from detlib import distributed
 from detlib.config import Config
 from detlib.config.catalog import dataset_names
+from detlib.config.resolver import resolve_device
 from detlib.data.build import inference_loader, open_datasets
 from detlib.data.loader import Batch, on_device
 from detlib.engine.cuda import fetch_later
@@ -71,22 +73,33 @@ def test_datasets(
     for name, dataset in zip(dataset_names(cfg.DATASETS.TEST), datasets, strict=True):
         start, results = time.perf_counter(), {}
         with evaluating(trained.model):
-            found = detect_batches(step, strategy, inference_loader(cfg, dataset))
-            for index, detections in tqdm(
-                found, name, len(dataset), False, unit="img", disable=None
-            ):
+            found = detect_batches(
+                step, strategy, inference_loader(cfg, dataset, shard=distributed.shard())
+            )
+            hidden = None if distributed.is_main_process() else True
+            share = len(dataset) // distributed.get_world_size()
+            for index, detections in tqdm(found, name, share, False, unit="img", disable=hidden):
                 info = dataset.get_img_info(index)
                 original = detections.resize((info["width"], info["height"]))
                 results[index] = image_results(original, threshold)
-        rate = len(dataset) / (time.perf_counter() - start)
-        logger.info("Tested %d images of %s at %.1f images/s", len(dataset), name, rate)
-        folder = output / "inference" / name if output else None
-        metrics = evaluate(dataset, results, cfg.MODEL.ROI_HEADS.DETECTIONS_PER_IMG, folder)
-        scores[name] = {**metrics, "precision": precision}
-        if folder:
-            write_json(folder / "metrics.json", scores[name], indent=2)
-            logger.info("Results are in %s", folder)
-    return scores
+        results = {
+            index: rows for part in distributed.gather(results) for index, rows in part.items()
+        }
+        if distributed.is_main_process():
+            folder = output / "inference" / name if output else None
+            metrics = evaluate(dataset, results, cfg.MODEL.ROI_HEADS.DETECTIONS_PER_IMG, folder)
+            scores[name] = {**metrics, "precision": precision}
+            rate = len(dataset) / (time.perf_counter() - start)
+            logger.info(
+                "Tested %d images of %s at %.1f images/s, scoring included",
+                len(dataset),
+                name,
+                rate,
+            )
+            if folder:
+                write_json(folder / "metrics.json", scores[name], indent=2)
+                logger.info("Results are in %s", folder)
+    return distributed.all_gather(scores)[0]
 
 
 def final_test(trained: TrainedModel, datasets: Sequence[Any]) -> dict[str, dict[str, Any]]:
@@ -107,9 +120,10 @@ def test(
 ) -> dict[str, dict[str, Any]]:
     """What `detlib test` does. Returns the metrics by dataset name."""
     cfg, weights = find_trained(checkpoint, config_file, overrides)
-    logger.info("Testing %s", weights.path)
-    strategy = choose_strategy(cfg, weights)
-    datasets = open_datasets(cfg, is_train=False)
-    if not datasets:
+    if not cfg.DATASETS.TEST:
         raise DetlibError("DATASETS.TEST is empty. Set it to a COCO JSON file or a catalog name.")
-    return final_test(load_trained(cfg, weights, strategy), datasets)
+    with distributed.launched(resolve_device(cfg.MODEL.DEVICE)):
+        logger.info("Testing %s", weights.path)
+        strategy = choose_strategy(cfg, weights)
+        datasets = open_datasets(cfg, is_train=False)
+        return final_test(load_trained(cfg, weights, strategy), datasets)

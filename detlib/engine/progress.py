@@ -16,23 +16,31 @@ from detlib.files import write_text
 
 logger = logging.getLogger(__name__)
 
+_STARVED = 0.2
+
 
 class Progress:
     """Losses show the median since the last line, then the mean of this run in brackets."""
 
     def __init__(
-        self, folder: Path, start: int, end: int, images_per_step: int, device: torch.device
+        self, folder: Path | None, start: int, end: int, images_per_step: int, device: torch.device
     ) -> None:
         self.end, self.images_per_step, self.device = end, images_per_step, device
         self.data_seconds = 0.0  # spent waiting for the loader since the last line
-        self._rows = folder / "metrics.jsonl"
-        self._forget_after(start)
-        self.events = SummaryWriter(str(folder), purge_step=start + 1)
+        self.events = None  # only one process has a folder, and reports
+        if folder is not None:
+            self._rows = folder / "metrics.jsonl"
+            self._forget_after(start)
+            self.events = SummaryWriter(str(folder), purge_step=start + 1)
+        self._starved_lines = 0
         self._totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])
         self._clock = time.perf_counter()
 
     def log(self, iteration: int, steps: list[dict[str, float]], extra: dict[str, float]) -> None:
         """Report `steps`, the last of which is `iteration`. `extra` holds `lr`, and any others."""
+        waited, self.data_seconds = self.data_seconds / len(steps), 0.0
+        if self.events is None:
+            return
         now = time.perf_counter()
         seconds, self._clock = (now - self._clock) / len(steps), now
         row: dict[str, Any] = {"iteration": iteration}
@@ -42,7 +50,6 @@ class Progress:
             row[name] = statistics.median(values) if values else None  # JSON has no NaN
             if name.startswith("loss"):
                 fields.append(self._field(name, row[name], sum(values), len(values)))
-        waited, self.data_seconds = self.data_seconds / len(steps), 0.0
         fields.append(self._field("time", seconds, seconds * len(steps), len(steps)))
         fields.append(self._field("data", waited, waited * len(steps), len(steps)))
         row |= {**extra, "images_per_second": self.images_per_step / seconds, "data_time": waited}
@@ -52,6 +59,7 @@ class Progress:
             fields.append(f"max mem: {torch.cuda.max_memory_allocated(self.device) / 2**20:.0f}")
         eta = datetime.timedelta(seconds=round(seconds * (self.end - iteration)))
         logger.info("eta: %s  iter: %d  %s", eta, iteration, "  ".join(fields))
+        self._note_starvation(waited / seconds)
 
         with self._rows.open("a") as file:
             file.write(json.dumps(row) + "\n")
@@ -60,6 +68,8 @@ class Progress:
                 self.events.add_scalar(name, value, iteration)
 
     def log_validation(self, iteration: int, scores: dict[str, dict[str, Any]]) -> None:
+        if self.events is None:
+            return
         for dataset, metrics in scores.items():
             for task in metrics["per_class"]:
                 for name, value in metrics[task].items():
@@ -70,7 +80,19 @@ class Progress:
         self._clock += seconds
 
     def close(self) -> None:
-        self.events.close()
+        if self.events is not None:
+            self.events.close()
+
+    def _note_starvation(self, share: float) -> None:
+        """Speak on the second line running, as the first may only be the workers' start."""
+        self._starved_lines = self._starved_lines + 1 if share > _STARVED else 0
+        if self._starved_lines % 100 == 2:
+            logger.warning(
+                "The %s is waiting for data %.0f%% of the time. Raise DATALOADER.NUM_WORKERS, or "
+                "store smaller images on a faster disk.",
+                "GPU" if self.device.type == "cuda" else "model",
+                100 * share,
+            )
 
     def _field(self, name: str, recent: float | None, total: float, count: int) -> str:
         totals = self._totals[name]

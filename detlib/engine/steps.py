@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from detlib import ops
+from detlib import distributed, ops
 from detlib.config import Config
 from detlib.engine import cuda
 from detlib.engine.graphs import GraphRunner
+from detlib.engine.reducer import GradientReducer
 from detlib.engine.staged_graphs import StagedRunner
 from detlib.precision import Strategy
 from detlib.structures import Detections, Images, Targets
@@ -32,16 +33,28 @@ class TrainStep:
     and mask ROIs for each image.
     """
 
-    def __init__(self, cfg: Config, model: Any, strategy: Strategy, passes: int = 1) -> None:
-        """`model` is what `strategy.prepare` returned."""
+    def __init__(
+        self, cfg: Config, model: Any, strategy: Strategy, passes: int = 1, together: bool = True
+    ) -> None:
+        """`model` is what `strategy.prepare` returned. `together`: with any other processes."""
         self.model, self.strategy, self.passes = model, strategy, passes
         self.names: list[str] = []
+        self.reducer, self._all_passes = None, passes
+        if together and distributed.is_active():
+            self.reducer = GradientReducer(strategy.gradient_buffers, strategy.device)
+            self._all_passes *= distributed.get_world_size()
         graphs, max_norm = uses_graphs(cfg, strategy), cfg.SOLVER.CLIP_GRAD_NORM
         self.gradients = StagedRunner(self, strategy.device, enabled=graphs)
         self.update = GraphRunner(lambda: strategy.step(max_norm), strategy.device, enabled=graphs)
 
     def __call__(self, parts: Iterable[tuple[Images, Targets]]) -> Tensor:
-        values = [self.gradients(images, targets) for images, targets in parts]
+        values = []
+        for number, (images, targets) in enumerate(parts, 1):
+            if self.reducer and number == self.passes:
+                self.reducer.arm()
+            values.append(self.gradients(images, targets))
+        if self.reducer:
+            self.reducer.finish()
         self.update()
         return values[0] if len(values) == 1 else torch.stack(values).mean(0)
 
@@ -60,12 +73,16 @@ class TrainStep:
         names = [name for name in _LOSS_ORDER if name in losses]
         names += [name for name in losses if name not in names]
         values = torch.stack([losses[name] for name in names])
-        self.strategy.backward(values.sum() / self.passes, retain_graph=again)
+        self.strategy.backward(values.sum() / self._all_passes, retain_graph=again)
+        if self.reducer:
+            self.reducer.end_of_backward()
         self.names = [*names, "box_rois", "mask_rois"]
         counts = torch.stack([state.samples.valid.sum(), state.instances]) / state.sizes.size(0)
         return torch.cat([values.detach(), counts])
 
     def rehearsing(self) -> contextlib.AbstractContextManager[None]:
+        if self.reducer:  # the real pass is over, and no other may be summed
+            self.reducer.finish()
         changing = [*(b.flat for b in self.strategy.gradient_buffers), *self.model.buffers()]
         return cuda.leaving_no_trace(changing, self.strategy.device)
 

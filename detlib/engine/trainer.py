@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from detlib import distributed
 from detlib.checkpoint import DetectronCheckpointer
 from detlib.config import Config
 from detlib.data.loader import Batch, Loader, on_device
@@ -51,7 +52,7 @@ class Trainer:
         self.iteration = self._saved = scheduler.last_epoch
         solver = cfg.SOLVER
         self.progress = Progress(
-            Path(cfg.OUTPUT_DIR),
+            Path(cfg.OUTPUT_DIR) if distributed.is_main_process() else None,
             self.iteration,
             solver.MAX_ITER,
             solver.IMS_PER_BATCH,
@@ -71,31 +72,36 @@ class Trainer:
         try:
             with stop_signals() as signals:
                 while self.iteration < self.cfg.SOLVER.MAX_ITER:
-                    if signals:
-                        self._save_progress()
-                        raise Interrupted(signals[0], self.iteration)
-                    self._train_step(self._next_parts(batches))
+                    self._train_step(self._next_parts(batches, signals))
                     self._periodic_work()
                 self.checkpointer.save("model_final", iteration=self.iteration)
         finally:
             batches.close()
             self.progress.close()
 
-    def _next_parts(self, batches: Iterator[Batch]) -> list[Batch]:
+    def _next_parts(self, batches: Iterator[Batch], signals: list[int]) -> list[Batch]:
+        """The next batch, unless any process has a reason to stop: then all save and stop."""
         start = time.perf_counter()
+        parts: list[Batch] = []
+        stop: Exception | None = None
         try:
             parts = [next(batches) for _ in range(self.step.passes)]
-        except (DetlibError, RuntimeError, OSError):  # a bad image or a dead worker
-            self._save_progress()
-            raise
+        except Exception as error:  # a bad image, a dead worker, or a user's dataset
+            stop = error
         self.progress.data_seconds += time.perf_counter() - start
+        if signals:
+            stop = Interrupted(signals[0], self.iteration)
+        if distributed.any_rank(stop is not None):
+            self._save_progress()
+            reasons = distributed.all_gather(str(stop or ""))  # also waits for the save
+            raise stop or DetlibError(f"Another process stopped: {max(reasons)}")
         return parts
 
     def _train_step(self, parts: list[Batch]) -> None:
         def seeded() -> Iterator[Any]:
-            for number, part in enumerate(parts):
+            for number, part in enumerate(parts, 1 + distributed.get_rank() * len(parts)):
                 seed_device(
-                    self.strategy.device, derive_seed(self.cfg.SEED, self.iteration, number + 1)
+                    self.strategy.device, derive_seed(self.cfg.SEED, self.iteration, number)
                 )
                 yield part.images, part.targets
 
@@ -130,8 +136,17 @@ class Trainer:
             return
         vectors, images = zip(*self._on_device, strict=True)
         self._on_device = []
+        # Every process judges the same means, so all stop together.
+        tables, images_by_rank = zip(
+            *distributed.all_gather((torch.stack(vectors).tolist(), images)), strict=True
+        )
+        images = tuple(
+            [i for rank in step for i in rank] for step in zip(*images_by_rank, strict=True)
+        )
         first = self.iteration - len(vectors) + 1
-        for offset, (*numbers, skipped) in enumerate(torch.stack(vectors).tolist()):
+        for offset, (*numbers, skipped) in enumerate(
+            torch.tensor(tables).double().mean(0).tolist()
+        ):
             values = dict(zip(self.step.names, numbers, strict=True))
             values = {"loss": sum(v for k, v in values.items() if k.startswith("loss")), **values}
             self.health.check(first + offset, values, int(skipped), images[offset])
@@ -143,6 +158,7 @@ class Trainer:
         precision = {name: float(value) for name, value in self.strategy.metrics().items()}
         if self.cfg.AMP_VERBOSE or precision["skipped_steps"]:
             extra |= precision
+        self.progress.data_seconds = max(distributed.all_gather(self.progress.data_seconds))
         self.progress.log(self.iteration, self._unlogged, extra)
         self._unlogged = []
 

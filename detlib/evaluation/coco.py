@@ -1,6 +1,10 @@
-"""COCO's average precision, through pycocotools."""
+"""COCO's average precision: through hotcoco where it is installed, else through pycocotools.
+
+A test holds the two equal.
+"""
 
 import contextlib
+import importlib.util
 import io
 import math
 from typing import Any
@@ -12,6 +16,8 @@ from pycocotools.cocoeval import COCOeval
 
 from detlib.data import COCODataset
 from detlib.evaluation.results import Rows
+
+hotcoco: Any = importlib.import_module("hotcoco") if importlib.util.find_spec("hotcoco") else None
 
 _STANDARD_LIMIT = 100
 
@@ -25,10 +31,7 @@ def coco_scores(
     our own, repeated, zero or textual ids in the user's file cannot confuse pycocotools.
     """
     with contextlib.redirect_stdout(io.StringIO()):
-        truth = _ground_truth(dataset, task)
-        # loadRes writes into the rows, and fails on none at all.
-        found = truth.loadRes([dict(row) for row in rows]) if rows else COCO()
-        evaluator = COCOeval(truth, found, task)
+        evaluator = _evaluator(_ground_truth(dataset, task), rows, task)
         evaluator.params.maxDets = [max(limit, _STANDARD_LIMIT)]
         evaluator.evaluate()
         evaluator.accumulate()
@@ -43,12 +46,23 @@ def coco_scores(
     return metrics, {name: value for name, value in by_class.items() if value >= 0}
 
 
+def _evaluator(objects: dict[str, Any], rows: Rows, task: str) -> Any:
+    if hotcoco is not None:
+        fast = hotcoco.COCO(objects)
+        return hotcoco.COCOeval(fast, fast.load_res(rows), task)
+    truth = COCO()
+    truth.dataset = objects
+    truth.createIndex()
+    # loadRes writes into the rows, and fails on none at all.
+    return COCOeval(truth, truth.loadRes([dict(row) for row in rows]) if rows else COCO(), task)
+
+
 def _mean(precision: Any) -> float:
     scored = precision[precision > -1]
     return float(np.mean(scored)) if scored.size else -1.0
 
 
-def _ground_truth(dataset: COCODataset, task: str) -> COCO:
+def _ground_truth(dataset: COCODataset, task: str) -> dict[str, Any]:
     data = dataset.annotations
     images, objects = [], []
     for image, position in enumerate(dataset.indices.tolist()):
@@ -67,11 +81,8 @@ def _ground_truth(dataset: COCODataset, task: str) -> COCO:
                 x, y, right, bottom = box[0], box[1], box[0] + box[2], box[1] + box[3]
                 row |= {"segmentation": [[x, y, right, y, right, bottom, x, bottom]], "iscrowd": 1}
             objects.append(row | {"area": area})
-    truth = COCO()
-    categories = [{"id": label} for label in range(1, len(dataset.classes) + 1)]
-    truth.dataset = {"info": {}, "images": images, "annotations": objects, "categories": categories}
-    truth.createIndex()
-    return truth
+    categories = [{"id": label, "name": name} for label, name in enumerate(dataset.classes, 1)]
+    return {"info": {}, "images": images, "annotations": objects, "categories": categories}
 
 
 def _area(segmentation: Any, height: int, width: int) -> float:

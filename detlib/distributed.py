@@ -1,0 +1,102 @@
+"""Several processes under `torchrun`. With one process, every function here does nothing."""
+
+import contextlib
+import datetime
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from detlib.errors import DetlibError
+
+# How long ranks wait on the host for one that is saving or scoring. A rank that dies closes its
+# connections, which ends the wait at once.
+_PATIENCE = datetime.timedelta(hours=24)
+
+
+def is_active() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def get_rank() -> int:
+    return dist.get_rank() if is_active() else 0
+
+
+def get_world_size() -> int:
+    return dist.get_world_size() if is_active() else 1
+
+
+def is_main_process() -> bool:
+    return get_rank() == 0
+
+
+@contextlib.contextmanager
+def launched(device: torch.device) -> Iterator[None]:
+    """Join the job that the launcher's environment describes, unless the caller already has."""
+    if is_active() or not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+        yield
+        return
+    if device.type == "cuda":
+        local = int(os.environ.get("LOCAL_RANK", 0))
+        if device.index not in (None, local):
+            raise DetlibError(
+                "Under torchrun each process picks its own GPU: set MODEL.DEVICE cuda."
+            )
+        if local >= torch.cuda.device_count():
+            raise DetlibError(
+                f"Process {local} of this machine has no GPU: torch sees "
+                f"{torch.cuda.device_count()}. Lower --nproc-per-node."
+            )
+        torch.cuda.set_device(local)
+        dist.init_process_group("nccl", device_id=torch.device("cuda", local))
+    else:
+        dist.init_process_group("gloo")
+    synchronize()
+    yield
+    dist.destroy_process_group()  # not after an error: it would wait for ranks that are stuck
+
+
+@functools.cache
+def _host_group_of(world: Any) -> Any:
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+
+def _host_group() -> Any:
+    """Messages on it take no GPU memory, and waiting on it never trips NCCL's watchdog."""
+    return _host_group_of(dist.group.WORLD)
+
+
+def synchronize() -> None:
+    if is_active():
+        dist.barrier(_host_group())
+
+
+def any_rank(flag: bool) -> bool:
+    if not is_active():
+        return flag
+    votes = torch.tensor(int(flag))
+    dist.all_reduce(votes, group=_host_group())
+    return bool(votes)
+
+
+def all_gather(value: Any) -> list[Any]:
+    """Every rank's small, picklable `value`."""
+    values = [value] * get_world_size()
+    if is_active():
+        dist.all_gather_object(values, value, _host_group())
+    return values
+
+
+def gather(value: Any) -> list[Any]:
+    """Every rank's `value` on the main process; an empty list on the others."""
+    values = [value] * get_world_size() * is_main_process()
+    if is_active():
+        dist.gather_object(value, values or None, 0, _host_group())
+    return values
+
+
+def shard() -> tuple[int, int]:
+    return get_rank(), get_world_size()
