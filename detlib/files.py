@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -11,9 +12,12 @@ from detlib.errors import DetlibError
 
 
 @contextlib.contextmanager
-def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """A binary file that replaces `path` only once it is whole and on the disk."""
-    partial = path.with_name(f".{path.name}.partial")
+def atomic_write(path: Path, shared: bool = False) -> Iterator[IO[bytes]]:
+    """A binary file that replaces `path` only once it is whole and on the disk.
+
+    `shared`: other processes may be writing the same file.
+    """
+    partial = path.with_name(f".{uuid.uuid4().hex if shared else path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:

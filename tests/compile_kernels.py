@@ -55,6 +55,9 @@ def call_every_op():
             feature, bias, ops.add_upsampled(ops.max_pool(feature.detach()), bias, None)
         )
         torch.ops.detlib.relu_and_bias_backward(feature.detach(), feature.detach())
+        ops.focal_loss(
+            feature.flatten(2)[..., :40], torch.ones(2, 256).long(), 0.25, 2.0
+        ).backward()
         weight = torch.ones(16, 16, 3, 3, requires_grad=True)
         ops.fold_norm(weight, list(torch.ones(4, 16)), dtype)[0].sum().backward()
 

@@ -8,9 +8,10 @@ import pytest
 from detlib.benchmark import contender, stages
 from detlib.benchmark.verdict import verdict
 from detlib.cli import main
-from detlib.data import coco
-from detlib.modeling.roi_heads import box_head
+from detlib.data import labelled
+from detlib.modeling.selection import DetectionSelector
 
+from families import family_values
 from helpers import needs_gpu, read_json, tiny_arguments
 
 STANDARD_WIDTHS = {
@@ -57,7 +58,7 @@ def test_both_sides_do_the_same_work(shapes, capsys):
     assert ours_inferring["detections"] == peer_inferring["detections"] == 10
     assert ours["vs_peer"] == pytest.approx(ours["images_per_second"] / peer["images_per_second"])
     assert results["environment"].keys() >= {"device", "torch", "torchvision"}
-    assert "mask ROIs" in capsys.readouterr().out
+    assert "instance ROIs" in capsys.readouterr().out
 
 
 def test_float32_is_always_the_baseline(shapes):
@@ -98,7 +99,7 @@ def test_every_stage_is_reported_and_drawn(shapes, capsys):
 
 
 def test_the_verdict_finds_a_slow_loader(shapes, monkeypatch, capsys):
-    slow_down(monkeypatch, coco, "read_image")
+    slow_down(monkeypatch, labelled, "read_image")
     assert benchmark(shapes, *QUICK, "--mode", "train") == 0
     assert "bottleneck is waiting for data" in (line := last_line(capsys))
     assert "DATALOADER.NUM_WORKERS" in line
@@ -109,7 +110,7 @@ def test_the_verdict_and_the_baseline_find_a_slow_post_processor(shapes, monkeyp
     Path("old.json").write_text(
         Path("b.json").read_text().replace('"python": "', '"python": "old ')
     )
-    slow_down(monkeypatch, box_head, "select_detections")
+    slow_down(monkeypatch, DetectionSelector, "forward")
     assert (
         benchmark(shapes, *QUICK, "--mode", "infer", "--baseline", "old.json", values={"SEED": 1})
         == 0
@@ -181,3 +182,15 @@ def test_a_bad_baseline_is_refused_before_anything_is_timed(shapes, capsys):
     assert benchmark(shapes, "--baseline", "old.json") == 1
     assert "not a file that --json wrote" in capsys.readouterr().err
     assert not Path("b.json").exists()
+
+
+@pytest.mark.parametrize("name", ["retinanet", "keypoints"])
+def test_the_other_families_have_a_peer_too(shapes, tmp_path, name):
+    values = family_values(name, shapes, tmp_path) | STANDARD_WIDTHS
+    values |= {"MODEL.RETINANET.NUM_CONVS": 4, "MODEL.ROI_KEYPOINT_HEAD.CONV_LAYERS": (512,) * 8}
+    values |= {"MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 4, "MODEL.ROI_HEADS.DETECTIONS_PER_IMG": 2}
+    assert benchmark(shapes, *QUICK, "--peer", "torchvision", values=values) == 0
+    ours, peer, ours_inferring, peer_inferring = read_json("b.json")["rows"]
+    assert ours["box_rois"] == peer.get("box_rois", 0)
+    assert 0.3 < ours["loss"] / peer["loss"] < 3  # the two weigh their box losses differently
+    assert ours_inferring["detections"] == peer_inferring["detections"] > 0

@@ -1,8 +1,10 @@
+import re
+
 import pytest
 import torch
 import yaml
 
-from detlib.config import default_config, resolve
+from detlib.config import ModelCatalog, default_config, resolve
 from detlib.config.catalog import dataset_names, locate_dataset
 from detlib.config.node import flatten, shipped_configs
 from detlib.engine import load_config
@@ -116,23 +118,32 @@ def test_a_missing_gpu_is_named(cfg):
 def test_shipped_configs_mean_what_upstreams_do(reference, path):
     theirs = min((reference / "upstream-configs").rglob(path.name), key=lambda f: len(f.parts))
     ours, theirs = flatten(load_config(path.name)), flatten(load_config(theirs))
-    assert {k for k in ours if ours[k] != theirs[k]} <= {
+    differing = {key for key in ours if ours[key] != theirs[key]}
+    if ours["MODEL.RETINANET_ON"]:  # upstream's file also sets keys that RetinaNet never reads
+        differing = {key for key in differing if not re.search("RPN|ROI_|STRADDLE", key)}
+    assert differing <= {
         "MODEL.WEIGHT",
         "DATASETS.TRAIN",
         "DATASETS.TEST",
+        "MODEL.ROI_BOX_HEAD.NUM_CLASSES",
     }
 
 
 def test_catalog_names(reference, tmp_path, monkeypatch):
-    for name, entry in read_json(reference / "parity" / "catalog.json")["datasets"].items():
-        if "coco_" in name:
-            location, arguments = locate_dataset(name), entry["args"]
-            assert location.annotations == tmp_path / arguments["ann_file"]
-            assert location.images == tmp_path / arguments["root"]
+    catalog, cfg = read_json(reference / "parity" / "catalog.json"), default_config()
+    for name, entry in catalog["datasets"].items():
+        spec = locate_dataset(cfg, name)
+        assert spec.factory == entry["factory"]
+        assert spec.args == {
+            k: str(tmp_path / v) if "/" in str(v) else v for k, v in entry["args"].items()
+        }
+    for name, address in catalog["weights"].items():
+        assert ModelCatalog.get(name.removeprefix("catalog://")) == address
     monkeypatch.setenv("DETLIB_DATASETS", "/data")
-    assert str(locate_dataset("coco_2017_val").images) == "/data/coco/val2017"
+    assert locate_dataset(cfg, "coco_2017_val").args["root"] == "/data/coco/val2017"
 
 
 def test_test_sets_never_share_a_results_folder():
-    names = dataset_names(("a/val.json", "b/val.json", "b/val.json::x", "coco_2017_val"))
+    entries = ("a/val.json", "b/val.json", "b/val.json::x", "coco_2017_val")
+    names = dataset_names(changed(default_config(), {"DATASETS.TEST": entries}))
     assert names == ["a_val", "b_val", "b_val_3", "coco_2017_val"]

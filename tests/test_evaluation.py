@@ -2,15 +2,21 @@ import contextlib
 import io
 
 import pytest
+import torch
 from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from detlib.config import default_config
 from detlib.data import COCODataset
+from detlib.engine.encoding import encode_all
 from detlib.errors import DetlibError
-from detlib.evaluation import check_expected_results, evaluate
+from detlib.evaluation import check_expected_results, evaluate, image_results
+from detlib.structures import BoxList
 
-from helpers import edited, read_json
+from helpers import changed, edited, random_boxes, read_json
+
+CFG = default_config()
 
 
 @pytest.fixture(autouse=True, params=["hotcoco", "pycocotools"])
@@ -47,7 +53,7 @@ def test_a_hand_made_file_scores_perfect_predictions_perfectly(shapes, tmp_path)
         data["annotations"][0]["segmentation"] = []
 
     dataset = COCODataset(*edited(shapes, tmp_path, edit).split("::"))
-    metrics = evaluate(dataset, perfect_results(dataset), 100, tmp_path)
+    metrics = evaluate(CFG, dataset, perfect_results(dataset), tmp_path)
     assert (metrics["bbox"]["AP"], metrics["segm"]["AP"]) == pytest.approx((1, 1))
     assert metrics["per_class"]["bbox"] == pytest.approx({"disc": 1, "triangle": 1, "star": 1})
     assert read_json(tmp_path / "bbox.json")[0]["image_id"] == "image-1"
@@ -55,7 +61,7 @@ def test_a_hand_made_file_scores_perfect_predictions_perfectly(shapes, tmp_path)
 
 def test_no_detections_score_zero(shapes, tmp_path):
     results = {image: {"bbox": [], "segm": []} for image in range(12)}
-    metrics = evaluate(COCODataset(shapes), results, 100, tmp_path)
+    metrics = evaluate(CFG, COCODataset(shapes), results, tmp_path)
     assert metrics["bbox"]["AP"] == metrics["segm"]["AP50"] == 0
     assert read_json(tmp_path / "segm.json") == []
 
@@ -66,7 +72,9 @@ def test_the_evaluator_follows_the_detection_limit(shapes, tmp_path):
         data["annotations"] = [{"image_id": 1, "category_id": 1, "bbox": box} for box in boxes]
 
     dataset = COCODataset(*edited(shapes, tmp_path, edit).split("::"))
-    assert evaluate(dataset, perfect_results(dataset), 300, None)["bbox"]["AP"] == pytest.approx(1)
+    assert evaluate(
+        changed(CFG, {"MODEL.ROI_HEADS.DETECTIONS_PER_IMG": 300}), dataset, perfect_results(dataset)
+    )["bbox"]["AP"] == pytest.approx(1)
 
 
 def test_scores_equal_plain_pycocotools_on_real_data(reference, tmp_path):
@@ -78,7 +86,7 @@ def test_scores_equal_plain_pycocotools_on_real_data(reference, tmp_path):
         for task in rows:  # duplicates, wrong classes and tied scores
             rows[task] += [{**row, "score": 0.95} for row in rows[task][::2]]
             rows[task] += [{**row, "category_id": 1, "score": 0.95} for row in rows[task][::3]]
-    metrics = evaluate(dataset, results, 100, tmp_path)
+    metrics = evaluate(CFG, dataset, results, tmp_path)
     for task in ("bbox", "segm"):
         with contextlib.redirect_stdout(io.StringIO()):
             truth = COCO(file)
@@ -95,3 +103,16 @@ def test_expected_results():
     check_expected_results(metrics, [["bbox", "AP", [0.33, 0.01]]], 4)
     with pytest.raises(DetlibError, match="(?s)bbox AP is 0.3000.*segm AP was not measured"):
         check_expected_results(metrics, [["bbox", "AP", [0.35, 0.01]], ["segm", "AP", [0, 1]]], 4)
+
+
+def test_encoding_in_other_processes_gives_the_same_rows():
+    found = []
+    for index in range(6):
+        detections = BoxList(random_boxes(3), (150, 150))
+        detections.extra_fields = {
+            "labels": torch.ones(3).long(),
+            "scores": torch.rand(3),
+            "mask": torch.rand(3, 1, 28, 28),
+        }
+        found.append((index, detections))
+    assert list(encode_all(image_results, found, 2)) == list(encode_all(image_results, found, 0))

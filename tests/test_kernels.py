@@ -197,6 +197,21 @@ def test_max_pool(dtype, shape):
     torch.testing.assert_close(*both(ops.max_pool, x), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("anchors", "classes", "gamma"), [(300, 11, 2.0), (50, 1, 0.5), (9, 3, 0.0), (0, 4, 2.0)]
+)
+def test_focal_loss(dtype, anchors, classes, gamma):
+    def loss(logits, labels):
+        logits = logits.to(dtype).requires_grad_()
+        total = ops.focal_loss(logits, labels, 0.25, gamma)
+        return total, *torch.autograd.grad(total * 3, logits)
+
+    logits = torch.randn(anchors, classes) * 4
+    logits[:4, 0] = torch.tensor([100.0, -100, 20, 0])[:anchors]
+    assert_near(*both(loss, logits, torch.randint(-1, classes + 1, (anchors,))), dtype)
+
+
 @pytest.mark.parametrize("capability", [80, 90])
 def test_kernels_compile_for_an_a100_and_an_h100(capability):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}

@@ -117,7 +117,10 @@ def test_saved_anchors_never_replace_the_configured_ones(cfg, caplog):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("MODEL.RPN.ANCHOR_STRIDE", (16,), "gives strides"),
+        ("MODEL.RPN.ANCHOR_STRIDE", (8, 16, 32, 64, 128), "gives strides"),
+        ("MODEL.ROI_MASK_HEAD.RESOLUTION", 14, "the head gives 28"),
+        ("MODEL.ROI_MASK_HEAD.SHARE_BOX_FEATURE_EXTRACTOR", True, "gives vectors"),
+        ("MODEL.RPN.USE_FPN", False, "several entries"),
         ("MODEL.RPN.ANCHOR_SIZES", (32, 64), "an entry for each"),
         ("MODEL.ROI_MASK_HEAD.POOLER_SCALES", (0.0625,), "ROI_MASK_HEAD.POOLER_SCALES"),
         ("MODEL.BACKBONE.CONV_BODY", "R50-FPN", "Did you mean R-50-FPN"),

@@ -21,7 +21,14 @@ from detlib.structures import map_tensors, pack_images, pack_targets, to_image_l
 from helpers import DEVICE, read_json
 from parity import Case, pair_up
 
-CASES = ["mask_rcnn_fpn"]
+CASES = [
+    "mask_rcnn_fpn",
+    "mask_rcnn_c4",
+    "retinanet",
+    "keypoint_rcnn_fpn",
+    "mask_rcnn_gn_xconv",
+    "faster_rcnn_resnext_mdcn",
+]
 VARIANTS = [(name, variant) for name in CASES for variant in ("plain", "flipped")]
 VARIANTS += [("mask_rcnn_fpn", "per_image_top_n"), ("mask_rcnn_fpn", "large")]
 
@@ -47,6 +54,14 @@ def check_detections(case, result, prefix):
     if f"{prefix}/mask_probs" in arrays:
         masks = result.get_field("mask")[:, 0]
         torch.testing.assert_close(masks, arrays[f"{prefix}/mask_probs"], atol=2e-3, rtol=0)
+    if f"{prefix}/keypoints" in arrays:
+        keypoints = result.get_field("keypoints")
+        moved = (keypoints.keypoints - arrays[f"{prefix}/keypoints"]).abs().amax(2)
+        assert (moved > 0.02).float().mean() <= 0.02
+        assert moved.max() <= 1.02
+        torch.testing.assert_close(
+            keypoints.get_field("logits"), arrays[f"{prefix}/keypoint_logits"], atol=2e-3, rtol=0
+        )
 
 
 @pytest.mark.parametrize("capped", [False, True])
@@ -73,7 +88,7 @@ def test_features_and_proposals(reference):
         features = model.backbone(model.normalizer(images))
         means = torch.stack([feature[0].mean((1, 2)) for feature in features])
         torch.testing.assert_close(means, case.arrays[f"{key}/feature_means"], atol=2e-3, rtol=0)
-        proposals, _ = model.rpn(features, images.sizes)
+        proposals = model.rpn.propose(model.rpn(features), images.sizes)
         index = pair_up(proposals.boxes[proposals.valid], case.arrays[f"{key}/proposals"])
         scores = proposals.logits[proposals.valid][index].sigmoid()
         torch.testing.assert_close(scores, case.arrays[f"{key}/objectness"], atol=1e-4, rtol=0)
@@ -204,9 +219,18 @@ def test_exports_and_ap_with_pillows_resize(reference, name, tmp_path, monkeypat
         assert sum(same) >= 0.95 * len(same)
 
 
-@pytest.mark.parametrize("name", ["e2e_mask_rcnn_R_50_FPN_1x"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "e2e_mask_rcnn_R_50_FPN_1x",
+        "e2e_faster_rcnn_R_50_C4_1x",
+        "e2e_keypoint_rcnn_R_50_FPN_1x",
+        "retinanet_R-50-FPN_1x",
+    ],
+)
 def test_full_size_state_dict(reference, name):
-    model = build_detection_model(load_config(f"{name}.yaml", ["MODEL.WEIGHT", ""]))
+    overrides = ["MODEL.WEIGHT", ""] + ["MODEL.CLASS_NAMES", "person"] * ("keypoint" in name)
+    model = build_detection_model(load_config(f"{name}.yaml", overrides))
     shapes = [(key, list(value.shape)) for key, value in model.state_dict().items()]
     assert shapes == list(
         read_json(reference / "parity" / "state_dict_keys" / f"{name}.json").items()

@@ -8,7 +8,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from detlib import engine, precision
-from detlib.data import coco
+from detlib.data import labelled
 from detlib.engine.steps import TrainStep
 from detlib.errors import DetlibError, NonFiniteError
 from detlib.modeling import build_detection_model
@@ -195,7 +195,7 @@ def test_masks_on_needs_masks(cfg, shapes, tmp_path):
 
 
 def test_the_log_says_when_the_model_waits_for_data(cfg, monkeypatch, caplog):
-    read = coco.read_image
-    monkeypatch.setattr(coco, "read_image", lambda *args: (time.sleep(0.2), read(*args))[1])
+    read = labelled.read_image
+    monkeypatch.setattr(labelled, "read_image", lambda *args: (time.sleep(0.2), read(*args))[1])
     train(cfg, {"SOLVER.LOG_PERIOD": 1})
     assert caplog.text.count("is waiting for data") == 1

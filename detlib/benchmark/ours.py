@@ -34,6 +34,8 @@ class Ours:
         batch_size: int,
         together: bool = False,
     ) -> None:
+        cfg = cfg.clone()
+        cfg.set_values({"TEST.BBOX_AUG.ENABLED": False})  # it would only repeat the step
         self.cfg, self.mode = cfg, mode
         self.strategy = strategy = precision.build(dtype, cfg.MODEL.DEVICE)
         model = build_detection_model(cfg)

@@ -21,7 +21,7 @@ _COLUMNS = [
     ("tensor cores", "tensor_core_share", ".0%"),
     ("loss", "loss", ".3f"),
     ("box ROIs", "box_rois", ".0f"),
-    ("mask ROIs", "mask_rois", ".1f"),
+    ("instance ROIs", "mask_rois", ".1f"),
     ("detections", "detections", ".1f"),
 ]
 

@@ -14,7 +14,7 @@ from detlib.benchmark.breakdown import ORDER
 from detlib.benchmark.environment import describe_environment
 from detlib.benchmark.ours import Weights, warm_train
 from detlib.benchmark.setting import Setting
-from detlib.benchmark.torchvision_peer import build_model
+from detlib.benchmark.torchvision_model import build_model
 from detlib.benchmark.verdict import verdict
 from detlib.checkpoint import DetectronCheckpointer
 from detlib.config import Config, resolve
@@ -120,7 +120,7 @@ def _weights(cfg: Config, options: Options, images: workload.Selection, graphs: 
     torch.manual_seed(cfg.SEED)
     model, trained = build_detection_model(cfg), False
     if cfg.MODEL.WEIGHT:
-        file = read_weights(cfg.MODEL.WEIGHT)
+        file = read_weights(cfg.MODEL.WEIGHT, cfg)
         DetectronCheckpointer(cfg, model).start_from(file)
         trained = any(key.startswith("rpn.") for key in file.tensors)
     weights = model.state_dict()

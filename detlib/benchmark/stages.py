@@ -81,13 +81,14 @@ def model_stages(clock: StageClock, model: Any, strategy: Any) -> Iterator[None]
             parts.append((module, "targets"))
         elif name.endswith(("feature_extractor", "predictor")):
             parts.append((module, "heads"))
-    parts.append((model.rpn, "proposals"))
+    parts.append((model.rpn, "proposals" if hasattr(model.rpn, "propose") else "heads"))
     with contextlib.ExitStack() as patches:
         for module, stage in parts:
-            for method in ("forward", "forward_class"):
+            for method in ("forward", "forward_class", "propose"):
                 if hasattr(module, method):
                     patches.enter_context(clock.timed(module, method, stage))
-        patches.enter_context(clock.timed(ops, "rasterize", "targets"))
+        for op in ("match_boxes", "rasterize", "keypoint_cells"):
+            patches.enter_context(clock.timed(ops, op, "targets"))
         patches.enter_context(clock.timed(strategy, "backward", "backward"))
         patches.enter_context(clock.timed(strategy, "step", "optimizer"))
         yield

@@ -1,93 +1,18 @@
-"""torchvision's detector at its best, built from our config and holding our weights.
-
-With the same weights both sides propose, sample and detect alike, so they do the same work.
-"""
+"""torchvision as a contender, at its best."""
 
 import functools
-import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchvision.models import ResNet, detection
-from torchvision.models.detection.backbone_utils import BackboneWithFPN
-from torchvision.models.resnet import Bottleneck
-from torchvision.ops import FrozenBatchNorm2d
 
 from detlib import ops
 from detlib.benchmark.ours import Weights, timing_config
+from detlib.benchmark.torchvision_model import build_model
 from detlib.config import Config
 from detlib.data.loader import Batch
-from detlib.errors import DetlibError
 from detlib.modeling.normalizer import PixelAffine
 from detlib.precision.optimizers import create_momentum
-
-_NAMES: list[tuple[str, Any]] = [
-    (r"body\.stem\.", "body."),
-    (r"fpn_inner(\d)", lambda match: f"inner_blocks.{int(match[1]) - 1}.0"),
-    (r"fpn_layer(\d)", lambda match: f"layer_blocks.{int(match[1]) - 1}.0"),
-    (r"rpn\.head\.conv", "rpn.head.conv.0.0"),
-    (r"mask\.feature_extractor\.mask_fcn(\d)", lambda match: f"mask_head.{int(match[1]) - 1}.0"),
-    (r"box\.feature_extractor", "box_head"),
-    (r"(box|mask)\.predictor", r"\1_predictor"),
-]
-
-
-def build_model(cfg: Config, weights: Weights) -> Any:
-    blocks = [
-        sum(
-            bool(re.fullmatch(rf"backbone\.body\.layer{stage}\.\d+\.conv1\.weight", k))
-            for k in weights
-        )
-        for stage in (1, 2, 3, 4)
-    ]
-    resnets, rpn, heads = cfg.MODEL.RESNETS, cfg.MODEL.RPN, cfg.MODEL.ROI_HEADS
-    body = ResNet(
-        Bottleneck,
-        blocks,
-        groups=resnets.NUM_GROUPS,
-        width_per_group=resnets.WIDTH_PER_GROUP,
-        norm_layer=functools.partial(FrozenBatchNorm2d, eps=0.0),
-    )
-    for block in body.modules():
-        if isinstance(block, Bottleneck) and resnets.STRIDE_IN_1X1:
-            block.conv1.stride, block.conv2.stride = block.conv2.stride, block.conv1.stride
-    for part in (body.conv1, body.layer1, body.layer2, body.layer3, body.layer4)[
-        : cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT
-    ]:
-        part.requires_grad_(False)
-    stages = {f"layer{stage + 1}": str(stage) for stage in range(4)}
-    model = (detection.MaskRCNN if cfg.MODEL.MASK_ON else detection.FasterRCNN)(
-        BackboneWithFPN(body, stages, [256, 512, 1024, 2048], 256),
-        cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES,
-        rpn_pre_nms_top_n_train=rpn.PRE_NMS_TOP_N_TRAIN,
-        rpn_pre_nms_top_n_test=rpn.PRE_NMS_TOP_N_TEST,
-        rpn_post_nms_top_n_train=rpn.FPN_POST_NMS_TOP_N_TRAIN // (1 + rpn.FPN_POST_NMS_PER_BATCH),
-        rpn_post_nms_top_n_test=rpn.FPN_POST_NMS_TOP_N_TEST,
-        rpn_batch_size_per_image=rpn.BATCH_SIZE_PER_IMAGE,
-        box_batch_size_per_image=heads.BATCH_SIZE_PER_IMAGE,
-        box_positive_fraction=heads.POSITIVE_FRACTION,
-        box_score_thresh=heads.SCORE_THRESH,
-        box_nms_thresh=heads.NMS,
-        box_detections_per_img=heads.DETECTIONS_PER_IMG,
-    )
-    renamed = {
-        functools.reduce(lambda key, rule: re.sub(rule[0], rule[1], key), _NAMES, name): tensor
-        for name, tensor in weights.items()
-        if ".cell_anchors." not in name
-    }
-    try:
-        model.load_state_dict(renamed)
-    except RuntimeError as error:
-        raise DetlibError(
-            "torchvision has no model of this shape, so there is no peer to time. "
-            "It has ResNet-FPN detectors of the standard widths."
-        ) from error
-    # Our side is given resized images and stops at the masks' own size, so this side is too.
-    model.transform.normalize = lambda image: image
-    model.transform.resize = lambda image, target: (image, target)
-    model.transform.postprocess = lambda result, *_: result
-    return model
 
 
 class Torchvision:
@@ -108,12 +33,12 @@ class Torchvision:
             )
             create_momentum(self.optimizer)
             self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.half)
-            for name, head in self.model.roi_heads.named_children():
-                if name in ("box_head", "mask_head"):
+            for name, head in getattr(self.model, "roi_heads", nn.Module()).named_children():
+                if name in ("box_head", "mask_head", "keypoint_head"):
                     head.register_forward_pre_hook(functools.partial(self._count, name))
 
     def _count(self, name: str, _: nn.Module, inputs: tuple[Tensor]) -> None:
-        self._rois[name.replace("head", "rois")] = len(inputs[0])
+        self._rois["box_rois" if name == "box_head" else "mask_rois"] = len(inputs[0])
 
     def convert(self, batch: Batch) -> tuple[list[Tensor], list[dict[str, Tensor]]]:
         inputs, packed = self.cfg.INPUT, batch.targets
@@ -128,12 +53,14 @@ class Torchvision:
             boxes = packed.boxes[image, valid]
             target = {
                 "boxes": boxes + boxes.new_tensor([0, 0, 1, 1]),
-                "labels": packed.labels[image, valid],
+                "labels": packed.labels[image, valid] - int(self.cfg.MODEL.RETINANET_ON),
             }
             if self.cfg.MODEL.MASK_ON and self.mode == "train":
                 frames = boxes.new_tensor([0, 0, width, height]).expand(len(boxes), 4)
                 ranges = packed.edge_ranges[image, valid]
                 target["masks"] = ops.rasterize(packed.edges, ranges, frames, height, width).byte()
+            if self.cfg.MODEL.KEYPOINT_ON:
+                target["keypoints"] = packed.keypoints[image, valid]
             targets.append(target)
         return images, targets
 

@@ -101,7 +101,7 @@ class DetectronCheckpointer:
         if latest is not None:
             return self.resume(read_weights(latest))
         if f:
-            self.start_from(read_weights(os.fspath(f)))
+            self.start_from(read_weights(os.fspath(f), self.cfg))
         return {}
 
     def start_from(self, weights: WeightsFile) -> None:

@@ -12,6 +12,7 @@ from detlib.errors import DetlibError, bullets
 logger = logging.getLogger(__name__)
 
 _CLASS_LAYERS = re.compile(r"predictor\.(cls_score|bbox_pred|mask_fcn_logits)\.")
+_OPTIONAL = re.compile(r"\.cell_anchors\.|num_batches_tracked$")
 _STAGE = re.compile(r"layer\d+")
 
 
@@ -21,6 +22,9 @@ def match_key(key: str, available: Collection[str]) -> str | None:
     A suffix never starts inside a ResNet stage: `conv1.weight` fills the stem and no block.
     """
     parts = key.split(".")
+    if ".conv2.conv." in key and key not in available:  # deformable, from an ordinary backbone
+        if plain := match_key(key.replace(".conv2.conv.", ".conv2."), available):
+            return plain
     for start in range(max(1, len(parts) - 1)):
         if (suffix := ".".join(parts[start:])) in available:
             return suffix
@@ -39,16 +43,22 @@ def load_weights(
     do not fit or there are `new_classes`.
     """
     state = model.state_dict()
-    sources = {key: match_key(key, weights.tensors) for key in state}
+    # timm spells `stages.0` as `stages_0` in a model that returns feature maps.
+    dotted = {key.replace("_", "."): key for key in weights.tensors}
+    sources = {key: dotted.get(match_key(key.replace("_", "."), dotted) or "") for key in state}
+    one_stage = any(".cls_tower." in key for key in state)
     anchors = {key for key in state if ".cell_anchors." in key}  # they come from the config
     loaded, missing, renewed, misfits = {}, [], [], []
     for key, source in sources.items():
         if source is None:
-            missing += [key] * (key not in anchors and not key.endswith("num_batches_tracked"))
+            missing += [key] * (not _OPTIONAL.search(key))
             continue
         tensor = weights.tensors[source]
         fits = tensor.shape == state[key].shape or key in anchors
-        if not complete and _CLASS_LAYERS.search(key) and (new_classes or not fits):
+        by_class = _CLASS_LAYERS.search(key) or (one_stage and ".cls_logits." in key)
+        if not complete and (
+            (by_class and new_classes) or (not fits and (by_class or ".predictor." in key))
+        ):
             renewed.append(key)
         elif not fits:
             misfits.append(f"{key}: {list(tensor.shape)} there, {list(state[key].shape)} here")
@@ -56,6 +66,10 @@ def load_weights(
             misfits.append(f"{key}: holds NaN or infinity")
         else:
             loaded[key] = tensor
+            layer, _, name = key.rpartition(".")
+            # Our frozen batch norm, like upstream's, has no epsilon of its own.
+            if name == "running_var" and not hasattr(model.get_submodule(layer), "eps"):
+                loaded[key] = tensor.float() + weights.epsilon
 
     if misfits:
         raise DetlibError(
@@ -64,7 +78,8 @@ def load_weights(
         )
     if not loaded:
         raise DetlibError(f"No key of {weights.path} matches the model.")
-    required = [key for key in missing if complete or key.startswith("backbone.body.")]
+    body = [key for key in missing if key.startswith("backbone.body.") and ".offset." not in key]
+    required = missing if complete else body
     if required:
         hint = "A trained detector is needed here." if complete else "Is it the same backbone?"
         raise DetlibError(

@@ -3,10 +3,12 @@
 `cfg` holds the defaults, for a script to fill in. detlib reads only the config it is passed.
 """
 
+from detlib.config.catalog import DatasetCatalog
 from detlib.config.defaults import default_config
+from detlib.config.model_catalog import ModelCatalog
 from detlib.config.node import Config
 from detlib.config.resolver import resolve
 
 cfg = default_config()
 
-__all__ = ["Config", "cfg", "default_config", "resolve"]
+__all__ = ["Config", "DatasetCatalog", "ModelCatalog", "cfg", "default_config", "resolve"]

@@ -1,10 +1,15 @@
-"""Where a `DATASETS` entry lives on disk."""
+"""What a `DATASETS` entry means: a catalog name, a COCO JSON file, or a Pascal VOC folder."""
 
+import functools
 import os
 import re
+import runpy
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, ClassVar
 
+from detlib.config.formats import cityscapes, coco, voc
+from detlib.config.node import Config
 from detlib.errors import DetlibError, suggest
 
 _OWN_DATA = (
@@ -12,73 +17,208 @@ _OWN_DATA = (
     "DATASETS.TRAIN train.json DATASETS.TEST val.json (or file.json::image_folder).\n"
     "To try detlib with no data, run `make demo` or `detlib demo`."
 )
+_PATHS = {
+    "ann_file": "the COCO annotation file",
+    "root": "its images in",
+    "data_dir": "the Pascal VOC folder",
+    "img_dir": "the images in",
+    "ann_dir": "the annotations in",
+}
 
 
-def _coco_entries() -> dict[str, tuple[str, str]]:
+def _built_in() -> dict[str, dict[str, Any]]:
+    root = _absolute(os.environ.get("DETLIB_DATASETS") or "datasets")
     entries = {}
+
+    def add(name: str, factory: str, **args: Any) -> None:
+        entries[name] = {
+            "factory": factory,
+            "args": {k: str(root / v) if k in _PATHS else v for k, v in args.items()},
+        }
+
     splits = [("2017", "train"), ("2017", "val")]
-    splits += [("2014", split) for split in ("train", "val", "minival", "valminusminival")]
-    for year, split in splits:
+    for year, split in splits + [
+        ("2014", s) for s in ("train", "val", "minival", "valminusminival")
+    ]:
         images = f"coco/{'train' if split == 'train' else 'val'}{year}"
         for prefix, kind in (("", "instances"), ("keypoints_", "person_keypoints")):
             file = f"coco/annotations/{kind}_{split}{year}.json"
-            entries[f"{prefix}coco_{year}_{split}"] = (file, images)
+            add(f"{prefix}coco_{year}_{split}", "COCODataset", ann_file=file, root=images)
+    for split in ("train", "val", "test"):
+        for year in ("2007", "2012"):
+            folder = f"voc/VOC{year}"
+            add(f"voc_{year}_{split}", "PascalVOCDataset", data_dir=folder, split=split)
+            file = f"{folder}/Annotations/pascal_{split}{year}.json"
+            add(
+                f"voc_{year}_{split}_cocostyle",
+                "COCODataset",
+                ann_file=file,
+                root=f"{folder}/JPEGImages",
+            )
+        file = f"cityscapes/annotations/instancesonly_filtered_gtFine_{split}.json"
+        add(
+            f"cityscapes_fine_instanceonly_seg_{split}_cocostyle",
+            "COCODataset",
+            ann_file=file,
+            root="cityscapes/images",
+        )
+    for mode in ("poly", "mask"):
+        common = {"img_dir": "cityscapes/leftImg8bit", "ann_dir": "cityscapes/gtFine", "mode": mode}
+        for split in ("train", "val"):
+            add(f"cityscapes_{mode}_instance_{split}", "CityScapesDataset", split=split, **common)
+        add(
+            f"cityscapes_{mode}_instance_minival",
+            "CityScapesDataset",
+            split="val",
+            mini=10,
+            **common,
+        )
     return entries
 
 
-_CATALOG = _coco_entries()
+class DatasetCatalog:
+    """Datasets by name. A `factory` is a dataset class, or the name of a built-in one."""
+
+    _registered: ClassVar[dict[str, dict[str, Any]]] = {}
+
+    @classmethod
+    def register(cls, name: str, factory: Any, **args: Any) -> None:
+        if name in cls._registered:
+            raise DetlibError(f"The dataset {name!r} is already registered.")
+        cls._registered[name] = {"factory": factory, "args": args}
+
+    @classmethod
+    def get(cls, name: str) -> dict[str, Any]:
+        """Raises a KeyError for an unknown name."""
+        return (_built_in() | cls._registered)[name]
+
+
+@functools.cache
+def _run_catalog(path: Path, _changed: int) -> dict[str, Any]:
+    return runpy.run_path(str(path))
+
+
+def own_catalog(cfg: Config) -> dict[str, Any]:
+    """The names that the `PATHS_CATALOG` file defines. Only a user's own config can name one."""
+    path = _absolute(cfg.PATHS_CATALOG)
+    # A config.yml that upstream dumped names the catalog inside its own installation.
+    if not cfg.PATHS_CATALOG or (path.match("maskrcnn_benchmark/config/*") and not path.exists()):
+        return {}
+    if not path.is_file():
+        raise DetlibError(f"PATHS_CATALOG names {path}, which does not exist.")
+    return _run_catalog(path, path.stat().st_mtime_ns)
 
 
 @dataclass(frozen=True)
-class DatasetLocation:
+class DatasetSpec:
     entry: str
-    name: str  # safe as a folder name
-    annotations: Path
-    images: Path | None  # None: where the annotation file's layout implies
+    name: str
+    factory: Any
+    args: dict[str, Any]
+    in_catalog: bool = False
+
+    def _paths(self) -> dict[str, Path]:
+        known = isinstance(self.factory, str)
+        return {key: _absolute(self.args[key]) for key in _PATHS if known and self.args.get(key)}
 
     def check(self) -> None:
         """Say where the dataset was looked for, if it is not there."""
-        if self.entry in _CATALOG:
-            if not (self.annotations.is_file() and self.images and self.images.is_dir()):
-                raise DetlibError(
-                    f"The dataset {self.entry} is not on disk. It needs\n"
-                    f"  the COCO annotation file {self.annotations}\n"
-                    f"  and its images in {self.images}\n"
-                    "Get them from https://cocodataset.org, or set DETLIB_DATASETS to the folder "
-                    f"that holds coco/.\n{_OWN_DATA}"
-                )
-        elif not self.annotations.is_file():
+        paths = self._paths()
+        if all(path.exists() for path in paths.values()):
+            return
+        if self.in_catalog:
+            needs = "".join(f"  {_PATHS[key]} {path}\n" for key, path in paths.items())
             raise DetlibError(
-                f"The dataset {self.entry!r} is not a catalog name, and there is no file "
-                f"{self.annotations}.{suggest(self.entry, _CATALOG)}\n{_OWN_DATA}"
+                f"The dataset {self.entry} is not on disk. It needs\n{needs}Download it to there, "
+                f"or set DETLIB_DATASETS to the folder that holds your datasets.\n{_OWN_DATA}"
             )
-        elif self.images is not None and not self.images.is_dir():
-            raise DetlibError(f"The image folder {self.images} does not exist.")
+        if paths["ann_file"].exists():
+            raise DetlibError(f"The image folder {paths['root']} does not exist.")
+        raise DetlibError(
+            f"The dataset {self.entry!r} is not a catalog name, and there is no file "
+            f"{paths['ann_file']}.{suggest(self.entry, _built_in())}\n{_OWN_DATA}"
+        )
+
+    def names(self) -> coco.Names | None:
+        """Its class and keypoint names; None if it is not on disk, or does not say."""
+        paths = self._paths()
+        if not all(path.exists() for key, path in paths.items() if key != "root"):
+            return None
+        if self.factory == "COCODataset":
+            return coco.names_in(paths["ann_file"])
+        if self.factory == "PascalVOCDataset":
+            return coco.names_of(voc.read_voc(paths["data_dir"], self.args.get("split")))
+        classes = (
+            cityscapes.CLASSES
+            if self.factory == "CityScapesDataset"
+            else getattr(self.factory, "CLASSES", ())
+        )
+        classes = tuple(name for name in classes if not coco.is_background(name))
+        return (
+            coco.Names(classes, tuple(getattr(self.factory, "KEYPOINTS", ()))) if classes else None
+        )
 
 
-def locate_dataset(entry: str) -> DatasetLocation:
-    if entry in _CATALOG:
-        root = _absolute(os.environ.get("DETLIB_DATASETS") or "datasets")
-        file, folder = _CATALOG[entry]
-        return DatasetLocation(entry, entry, root / file, root / folder)
+def locate_dataset(cfg: Config, entry: str) -> DatasetSpec:
+    defined = own_catalog(cfg)
+    for catalog in filter(None, (defined.get("DatasetCatalog"), DatasetCatalog)):
+        try:
+            found = catalog.get(entry)
+        except (KeyError, RuntimeError):  # upstream's catalogs raise the latter
+            continue
+        factory = found["factory"]
+        if isinstance(factory, str) and factory not in (
+            "COCODataset",
+            "PascalVOCDataset",
+            "CityScapesDataset",
+        ):
+            if factory not in defined:
+                raise DetlibError(
+                    f"PATHS_CATALOG neither defines nor imports {factory}, for {entry}."
+                )
+            factory = defined[factory]
+        return DatasetSpec(entry, entry, factory, dict(found["args"]), in_catalog=True)
+
     file, _, folder = entry.partition("::")
     path = _absolute(file)
-    return DatasetLocation(entry, path.stem, path, _absolute(folder) if folder else None)
+    if path.suffix == ".txt" and path.match("ImageSets/Main/*") and path.is_file():
+        return DatasetSpec(
+            entry, path.stem, "PascalVOCDataset", {"data_dir": path.parents[2], "split": path.stem}
+        )
+    if path.is_dir():
+        if any(path.glob("Annotations/*.xml")):
+            return DatasetSpec(
+                entry, path.name, "PascalVOCDataset", {"data_dir": path, "split": None}
+            )
+        path = _only_json_in(path)
+    return DatasetSpec(
+        entry, path.stem, "COCODataset", {"ann_file": path, "root": folder and _absolute(folder)}
+    )
 
 
-def dataset_names(entries: tuple[str, ...]) -> list[str]:
-    """A distinct folder name for each entry: files that share a name add their folder's."""
-    locations = [locate_dataset(entry) for entry in entries]
-    plain = [location.name for location in locations]
+def _only_json_in(folder: Path) -> Path:
+    files = sorted(
+        file for pattern in ("[!.]*.json", "[!.]*/[!.]*.json") for file in folder.glob(pattern)
+    )
+    if len(files) != 1:
+        found = ", ".join(str(file.relative_to(folder)) for file in files[:8]) or "none"
+        raise DetlibError(f"Name the annotation file to use in {folder}. Its JSON files: {found}.")
+    return files[0]
+
+
+def dataset_names(cfg: Config) -> list[str]:
+    """A distinct folder name for each test set: files that share a name add their folder's."""
+    specs = [locate_dataset(cfg, entry) for entry in cfg.DATASETS.TEST]
+    plain = [spec.name for spec in specs]
     names: list[str] = []
-    for location in locations:
-        name = location.name
-        if plain.count(name) > 1:
-            name = f"{location.annotations.parent.name}_{name}"
-        name = re.sub(r"^\.+$", "_", name)
+    for spec in specs:
+        name = spec.name
+        if plain.count(name) > 1 and not spec.in_catalog and "ann_file" in spec.args:
+            name = f"{spec.args['ann_file'].parent.name}_{name}"
+        name = re.sub(r"^\.+$|[/\\]", "_", name)
         names.append(f"{name}_{len(names) + 1}" if name in names else name)
     return names
 
 
-def _absolute(path: str) -> Path:
+def _absolute(path: str | Path) -> Path:
     return Path(path).expanduser().absolute()

@@ -14,7 +14,8 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "*.IMS_PER_BATCH *.ACCUMULATE_STEPS *.LOG_PERIOD *.MAX_ITER INPUT.M*_SIZE_* *_TOP_N* "
         "*.BATCH_SIZE_PER_IMAGE *.DETECTIONS_PER_IMG *RESOLUTION *.POOLER_SCALES *_CHANNELS "
         "*.ANCHOR_STRIDE* *.ASPECT_RATIOS *.PIXEL_STD *.BBOX_REG_WEIGHTS *_HEAD_DIM *DILATION "
-        "*.CONV_LAYERS *.RESNETS.NUM_GROUPS *.WIDTH_PER_GROUP",
+        "*.CONV_LAYERS *.RESNETS.NUM_GROUPS *.WIDTH_PER_GROUP *.DEFORMABLE_GROUPS *OCTAVE "
+        "*.BBOX_AUG.SCALES *.BBOX_AUG.MAX_SIZE *.KEYPOINT_SIGMAS *KEYPOINT_HEAD.NUM_CLASSES",
         lambda value: value > 0,
         "above 0",
     ),
@@ -28,23 +29,22 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     ),
     (
         "*_IOU_THRESHOLD *.POSITIVE_FRACTION *_FLIP_PROB_TRAIN *.SCORE_THRESH SOLVER.MOMENTUM "
-        "*.POSTPROCESS_MASKS_THRESHOLD SOLVER.WARMUP_FACTOR",
+        "*.POSTPROCESS_MASKS_THRESHOLD SOLVER.WARMUP_FACTOR *.INFERENCE_TH *.LOSS_ALPHA",
         lambda value: 0 <= value <= 1,
         "from 0 to 1",
     ),
+    ("*.PRIOR_PROB", lambda value: 0 < value < 1, "between 0 and 1"),
     ("INPUT.HUE", lambda value: 0 <= value <= 0.5, "from 0 to 0.5"),
     ("SOLVER.WARMUP_METHOD", lambda value: value in ("linear", "constant"), "linear or constant"),
     ("MODEL.META_ARCHITECTURE", lambda value: value == "GeneralizedRCNN", "GeneralizedRCNN"),
 ]
-_LENGTHS = {"INPUT.PIXEL_MEAN": 3, "INPUT.PIXEL_STD": 3, "MODEL.ROI_HEADS.BBOX_REG_WEIGHTS": 4}
+_LENGTHS = {
+    "INPUT.PIXEL_MEAN": 3,
+    "INPUT.PIXEL_STD": 3,
+    "MODEL.ROI_HEADS.BBOX_REG_WEIGHTS": 4,
+    "MODEL.RESNETS.STAGE_WITH_DCN": 4,
+}
 _NOT_EMPTY = "INPUT.MIN_SIZE_TRAIN *.ANCHOR_S* *.ASPECT_RATIOS *.POOLER_SCALES *.CONV_LAYERS"
-
-# Features that are not built. Their keys must not be set and then ignored.
-_NOT_BUILT = (
-    "MODEL.KEYPOINT_ON MODEL.RETINANET_ON MODEL.RPN_ONLY MODEL.CLS_AGNOSTIC_BBOX_REG *.USE_GN "
-    "MODEL.FPN.USE_RELU *.STAGE_WITH_DCN *.TRANS_FUNC *.STEM_FUNC TEST.BBOX_AUG.ENABLED "
-    "PATHS_CATALOG"
-)
 
 
 def check_config(cfg: Config) -> None:
@@ -61,7 +61,7 @@ def _matches(key: str, patterns: str) -> bool:
 
 def _problems(cfg: Config) -> Iterator[str]:
     values = flatten(cfg)
-    for key, default in flatten(default_config()).items():
+    for key in flatten(default_config()):
         value = values[key]
         items = value if isinstance(value, tuple | list) else [value]
         for patterns, test, wording in _RANGES:
@@ -72,12 +72,11 @@ def _problems(cfg: Config) -> Iterator[str]:
             yield f"{key} needs {_LENGTHS[key]} values, not {value!r}."
         if not items and _matches(key, _NOT_EMPTY):
             yield f"{key} needs at least one value."
-        if value != default and _matches(key, _NOT_BUILT):
-            yield f"{key} {value!r} is not supported."
 
     for name in ("RPN", "ROI_HEADS", "RETINANET"):
         if cfg.MODEL[name].BG_IOU_THRESHOLD > cfg.MODEL[name].FG_IOU_THRESHOLD:
             yield f"MODEL.{name}.BG_IOU_THRESHOLD must not be above FG_IOU_THRESHOLD."
+    yield from _family_problems(cfg)
     solver = cfg.SOLVER
     if solver.ACCUMULATE_STEPS > 0 and solver.IMS_PER_BATCH % solver.ACCUMULATE_STEPS:
         yield (
@@ -92,3 +91,19 @@ def _problems(cfg: Config) -> Iterator[str]:
                 pass
             case _:
                 yield f"TEST.EXPECTED_RESULTS rows are [task, metric, [mean, std]], not {row!r}."
+
+
+def _family_problems(cfg: Config) -> Iterator[str]:
+    model = cfg.MODEL
+    if "FBNet" in model.BACKBONE.CONV_BODY or model.FBNET != default_config().MODEL.FBNET:
+        yield (
+            "FBNet is not supported. For a small, fast backbone, name a timm model, such as "
+            "MODEL.BACKBONE.CONV_BODY timm/mobilenetv3_large_100."
+        )
+        return
+    if (model.RPN_ONLY or model.RETINANET_ON) and (model.MASK_ON or model.KEYPOINT_ON):
+        yield "Masks and keypoints need ROI heads, which RPN_ONLY and RETINANET_ON leave out."
+    if not model.RETINANET_ON and (len(model.RPN.ANCHOR_STRIDE) > 1) != model.RPN.USE_FPN:
+        yield "MODEL.RPN.USE_FPN must be True if, and only if, ANCHOR_STRIDE has several entries."
+    if model.RPN_ONLY and not model.RETINANET_ON and cfg.TEST.BBOX_AUG.ENABLED:
+        yield "TEST.BBOX_AUG pools detections, and an RPN_ONLY model makes only proposals."

@@ -17,6 +17,7 @@ _C.MODEL.DEVICE = "auto"  # "auto": CUDA if there is a GPU, else the CPU
 _C.MODEL.CUDA_GRAPHS = True  # detlib: replay steps of recurring shapes as CUDA graphs
 _C.MODEL.WEIGHT = ""  # a path, a URL, catalog://... or hf://owner/name
 _C.MODEL.CLASS_NAMES = ()  # detlib: labels 1, 2, ... Empty: from the data or the checkpoint
+_C.MODEL.KEYPOINT_NAMES = ()  # detlib: they tell which swap in a mirror. Empty: from the data
 _C.MODEL.MASK_ON = False
 _C.MODEL.KEYPOINT_ON = False
 _C.MODEL.RETINANET_ON = False
@@ -139,7 +140,7 @@ _C.MODEL.ROI_MASK_HEAD.USE_GN = False
 _C.MODEL.ROI_KEYPOINT_HEAD = _roi_head("KeypointRCNNFeatureExtractor", "KeypointRCNNPredictor")
 _C.MODEL.ROI_KEYPOINT_HEAD.CONV_LAYERS = (512,) * 8
 _C.MODEL.ROI_KEYPOINT_HEAD.RESOLUTION = 14
-_C.MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES = 17
+_C.MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES = 17  # left at this, it follows the data
 _C.MODEL.ROI_KEYPOINT_HEAD.SHARE_BOX_FEATURE_EXTRACTOR = True
 
 _C.MODEL.RETINANET = Config()
@@ -201,6 +202,7 @@ _C.SOLVER.LOG_PERIOD = 20  # detlib
 _C.TEST = Config()
 _C.TEST.IMS_PER_BATCH = 8
 _C.TEST.DETECTIONS_PER_IMG = 100  # RetinaNet's limit
+_C.TEST.KEYPOINT_SIGMAS = ()  # detlib: for OKS. Empty: COCO's for 17 keypoints, else 0.05 each
 _C.TEST.EXPECTED_RESULTS = []  # rows of [task, metric, [mean, deviation]]
 _C.TEST.EXPECTED_RESULTS_SIGMA_TOL = 4.0
 

@@ -25,6 +25,9 @@ _ITEM_TYPES: dict[str, type | None] = {
     "DATASETS.TRAIN": str,
     "DATASETS.TEST": str,
     "MODEL.CLASS_NAMES": str,
+    "MODEL.KEYPOINT_NAMES": str,
+    "TEST.KEYPOINT_SIGMAS": float,
+    "MODEL.RETINANET.ANCHOR_SIZES": float,
     "MODEL.RPN.ANCHOR_SIZES": None,
     "SOLVER.STEPS": int,
     "TEST.BBOX_AUG.SCALES": int,
@@ -159,9 +162,9 @@ def _scalar(key: str, value: Any, kind: Any) -> Any:
         if isinstance(value, tuple | list | dict):
             raise ValueError
         if kind is str:
-            text = "" if value in (None, "None", "null", "~") and "CLASS" not in key else str(value)
+            text = "" if value in (None, "None", "null", "~") and "NAMES" not in key else str(value)
             quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
-            return text[1:-1] if quoted and "CLASS" not in key else text
+            return text[1:-1] if quoted and "NAMES" not in key else text
         if kind is bool:
             return _BOOLEANS[str(value).strip().lower()]
         number = float(value)

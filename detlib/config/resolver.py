@@ -4,17 +4,14 @@ import math
 
 import torch
 
-from detlib.config.catalog import locate_dataset
 from detlib.config.checks import check_config
-from detlib.config.coco_file import coco_class_names
+from detlib.config.classes import settle_classes
 from detlib.config.defaults import default_config
 from detlib.config.node import Config, convert, flatten
 from detlib.config.weights import WeightsFile, read_weights
 from detlib.errors import DetlibError
 
-_COCO_CLASSES = 81
 _FPN_STRIDE = 32
-_CLASS_SCORES = "roi_heads.box.predictor.cls_score.weight"
 
 
 def resolve(cfg: Config, weights: WeightsFile | None = None) -> Config:
@@ -26,14 +23,14 @@ def resolve(cfg: Config, weights: WeightsFile | None = None) -> Config:
         return cfg
     cfg = checked(cfg)
     if weights is None and cfg.MODEL.WEIGHT:
-        weights = read_weights(cfg.MODEL.WEIGHT)
+        weights = read_weights(cfg.MODEL.WEIGHT, cfg)
     if weights is not None:
         cfg.set_values(weights.conventions)
     cfg.MODEL.DEVICE = str(resolve_device(cfg.MODEL.DEVICE))
-    if "FPN" in cfg.MODEL.BACKBONE.CONV_BODY:
+    if cfg.MODEL.RPN.USE_FPN or cfg.MODEL.RETINANET_ON:
         loader = cfg.DATALOADER
         loader.SIZE_DIVISIBILITY = math.lcm(max(1, loader.SIZE_DIVISIBILITY), _FPN_STRIDE)
-    _settle_classes(cfg, weights)
+    settle_classes(cfg, weights)
     cfg.freeze()
     cfg.__dict__["resolved"] = flatten(cfg)
     return cfg
@@ -74,37 +71,3 @@ def resolve_device(name: str | torch.device) -> torch.device:
             "Set MODEL.DEVICE auto to use what there is."
         )
     return device
-
-
-def _settle_classes(cfg: Config, weights: WeightsFile | None) -> None:
-    recorded = weights.classes if weights else ()
-    names, origin = cfg.MODEL.CLASS_NAMES, "MODEL.CLASS_NAMES"
-    if not names:
-        names, origin = _names_on_disk(cfg.DATASETS.TRAIN), "the training data"
-        if recorded and (not names or set(names) == set(recorded)):
-            names, origin = recorded, "the checkpoint"
-    if not names:
-        names, origin = _names_on_disk(cfg.DATASETS.TEST[:1]), "the test data"
-
-    head = cfg.MODEL.ROI_BOX_HEAD
-    if names and head.NUM_CLASSES not in (0, len(names) + 1):
-        raise DetlibError(
-            f"MODEL.ROI_BOX_HEAD.NUM_CLASSES is {head.NUM_CLASSES}, but {origin} has "
-            f"{len(names)} classes, which makes {len(names) + 1} with the background. "
-            "Leave NUM_CLASSES unset to have it follow the data."
-        )
-    if head.NUM_CLASSES == 1:
-        raise DetlibError("NUM_CLASSES counts the background, so it must be at least 2.")
-    cfg.MODEL.CLASS_NAMES = names
-    if names:
-        head.NUM_CLASSES = len(names) + 1
-    elif not head.NUM_CLASSES:
-        scores = weights.tensors.get(_CLASS_SCORES) if weights else None
-        head.NUM_CLASSES = _COCO_CLASSES if scores is None else len(scores)
-
-
-def _names_on_disk(entries: tuple[str, ...]) -> tuple[str, ...]:
-    files = [locate_dataset(entry).annotations for entry in entries]
-    if not all(file.is_file() for file in files):
-        return ()
-    return tuple(dict.fromkeys(name for file in files for name in coco_class_names(file)))

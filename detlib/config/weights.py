@@ -10,8 +10,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from detlib.config import timm_models
+from detlib.config.caffe2 import load_caffe2
+from detlib.config.catalog import own_catalog
 from detlib.config.download import locate_weights
-from detlib.config.node import flatten
+from detlib.config.model_catalog import ModelCatalog
+from detlib.config.node import Config, flatten
 from detlib.errors import DetlibError
 
 FORMAT_VERSION = 1
@@ -32,6 +36,7 @@ class WeightsFile:
     tensors: dict[str, Tensor]
     entries: dict[str, Any]  # whatever the file holds beside the weights
     conventions: dict[str, Any]  # config values that these weights need
+    epsilon: float = 0.0  # what its batch norms add to the variance
 
     @property
     def is_detlib(self) -> bool:
@@ -51,8 +56,11 @@ class WeightsFile:
         return (self.entries.get("precision") or {}) if self.is_detlib else {}
 
 
-def read_weights(source: str | Path) -> WeightsFile:
-    path = locate_weights(str(source))
+def read_weights(source: str | Path, cfg: Config | None = None) -> WeightsFile:
+    """`cfg` gives the catalog for a `catalog://` name, and says if the backbone is timm's."""
+    defined = own_catalog(cfg) if cfg else {}
+    path = locate_weights(str(source), defined.get("ModelCatalog", ModelCatalog))
+    body = cfg.MODEL.BACKBONE.CONV_BODY if cfg else ""
     contents = _load(path)
     entries: dict[str, Any] = {}
     for key in ("model", "state_dict"):
@@ -65,6 +73,7 @@ def read_weights(source: str | Path) -> WeightsFile:
         tensors = {key.removeprefix("module."): value for key, value in tensors.items()}
 
     conventions: dict[str, Any] = {}
+    epsilon = 0.0
     if "format_version" in entries:
         if entries["format_version"] > FORMAT_VERSION:
             raise DetlibError(
@@ -73,22 +82,22 @@ def read_weights(source: str | Path) -> WeightsFile:
             )
         recorded = flatten(entries["config"])
         conventions = {key: recorded[key] for key in _IMAGENET_CONVENTIONS}
-    elif tensors.keys() >= _IMAGENET_KEYS:
-        conventions = _IMAGENET_CONVENTIONS
-        # Our frozen batch norm, like upstream's, has no epsilon of its own.
-        for key in tensors:
-            if key.endswith(".running_var"):
-                tensors[key] = tensors[key].float() + _IMAGENET_EPSILON
-    return WeightsFile(path, tensors, entries, conventions)
+    elif body.startswith(timm_models.PREFIX) and not any(key.startswith("rpn.") for key in tensors):
+        conventions = timm_models.timm_conventions(body.removeprefix(timm_models.PREFIX))
+    elif tensors.keys() >= _IMAGENET_KEYS and path.suffix != ".pkl":
+        conventions, epsilon = _IMAGENET_CONVENTIONS, _IMAGENET_EPSILON
+    return WeightsFile(path, tensors, entries, conventions, epsilon)
 
 
 def _load(path: Path) -> Any:
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
+        if path.suffix == ".pkl":
+            return load_caffe2(path)
         return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # a damaged file fails in any number of ways
-        if isinstance(error, pickle.UnpicklingError) and "Unsupported global" in str(error):
+        if isinstance(error, pickle.UnpicklingError) and "global" in str(error).lower():
             raise DetlibError(
                 f"{path} holds Python objects, and loading those could run code. Save it again "
                 "with only tensors and plain values."

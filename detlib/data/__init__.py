@@ -1,7 +1,13 @@
 """Datasets, transforms and loaders."""
 
 from detlib.data.build import make_data_loader
-from detlib.data.coco import COCODataset
+from detlib.data.datasets import CityScapesDataset, COCODataset, PascalVOCDataset
 from detlib.data.transforms import build_transforms
 
-__all__ = ["COCODataset", "build_transforms", "make_data_loader"]
+__all__ = [
+    "COCODataset",
+    "CityScapesDataset",
+    "PascalVOCDataset",
+    "build_transforms",
+    "make_data_loader",
+]

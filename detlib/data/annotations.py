@@ -3,7 +3,6 @@
 Arrays, unlike Python objects, are shared by the loader's workers without being copied.
 """
 
-import logging
 import math
 from array import array
 from pathlib import Path
@@ -11,21 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from detlib.config.coco_file import read_coco_file
+from detlib.config.formats.coco import names_of, segmentation_of
 from detlib.data.mask_store import MaskStore
 from detlib.errors import DetlibError, bullets
-
-logger = logging.getLogger(__name__)
+from detlib.memory import without_gc
 
 MAX_OBJECTS_PER_IMAGE = 20_000
 
 
 def _key(identifier: Any) -> Any:
     """Ids compare by value, however they are spelt: 7, 7.0 and "7" are one id."""
+    if type(identifier) is int:
+        return identifier
     if isinstance(identifier, str):
         text = identifier.strip()
         return int(text) if text.isdecimal() and str(int(text)) == text else text
-    return identifier if isinstance(identifier, int | float) else None
+    return identifier if isinstance(identifier, float) else None
 
 
 class Annotations:
@@ -34,11 +34,12 @@ class Annotations:
     Whatever is wrong goes into `problems`, so that all of it can be reported at once.
     """
 
-    def __init__(self, path: Path) -> None:
+    @without_gc()
+    def __init__(self, contents: dict[str, Any], path: Path) -> None:
         self.path = path
         self.problems: list[str] = []
-        contents = read_coco_file(path)
         self.categories = contents["categories"]
+        self.names = names_of(contents)
         self._read_images(contents["images"])
         self._read_objects(contents["annotations"])
 
@@ -85,6 +86,8 @@ class Annotations:
         self.masks = MaskStore()
         self._ids: list[Any] = []
         numbers = array("d")
+        keypoints: dict[int, Any] = {}
+        self.num_keypoints = len(self.names.keypoints)
         for row in rows:
             image = self._image_index.get(_key(row.get("image_id")))
             try:
@@ -94,18 +97,27 @@ class Annotations:
                     raise DetlibError(f"its {field} {row.get(field)!r} is not in the file")
                 area = float(row["area"] if row.get("area") not in (None, "") else "nan")
                 crowd = row.get("iscrowd") not in (None, 0, "0", "", "false", "False")
-                box = _box(row.get("bbox"), row.get("segmentation"))
-                self.masks.append(row.get("segmentation"))
+                segmentation = segmentation_of(row)
+                box = _box(row.get("bbox"), segmentation)
+                points = (
+                    self._keypoints(row["keypoints"], category) if row.get("keypoints") else None
+                )
+                self.masks.append(segmentation)
             except (TypeError, ValueError, KeyError, OverflowError) as error:
                 name = "" if image is None else f" of {self.file_names[image]}"
                 self.problems.append(f"Annotation {row.get('id')}{name}: {error}.")
                 continue
             numbers.extend((image, category, crowd, area, *box))
+            if points is not None:
+                keypoints[len(self._ids)] = points
             self._ids.append(row.get("id"))
 
         table = np.array(numbers).reshape(-1, 8)
         self.images, self.category_indices = table[:, :2].T.astype(np.int64)
         self.crowds, self.areas, self.boxes = table[:, 2] > 0, table[:, 3], table[:, 4:]  # xywh
+        self.keypoints = np.zeros((len(table), self.num_keypoints * bool(keypoints), 3), np.float32)
+        for index, points in keypoints.items():
+            self.keypoints[index] = points * (points[:, 2:] > 0)
         self._order = np.argsort(self.images, kind="stable")
         self._starts = np.searchsorted(self.images[self._order], np.arange(len(self.sizes) + 1))
         for index in self.masks.finish():
@@ -117,6 +129,23 @@ class Annotations:
                 f"{self.file_names[crowded]} has more than the limit of "
                 f"{MAX_OBJECTS_PER_IMAGE:,} objects."
             )
+
+    def _keypoints(self, values: Any, category: int) -> Any:
+        """[K, 3], in the order of the file's first keypoint list."""
+        points = np.array(values, np.float32)
+        self.num_keypoints = self.num_keypoints or len(points) // 3
+        if points.shape != (3 * self.num_keypoints,) or not np.isfinite(points).all():
+            raise DetlibError(
+                f"its keypoints must be x, y and visibility for each of {self.num_keypoints}"
+            )
+        own = tuple(map(str, self.categories[category].get("keypoints") or self.names.keypoints))
+        if own == self.names.keypoints:
+            return points.reshape(-1, 3)
+        if sorted(own) != sorted(self.names.keypoints):
+            raise DetlibError(
+                "its category has other keypoints than the first; all must share one set"
+            )
+        return points.reshape(-1, 3)[[own.index(name) for name in self.names.keypoints]]
 
 
 def _box(values: Any, segmentation: Any) -> tuple[float, float, float, float]:

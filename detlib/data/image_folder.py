@@ -1,5 +1,6 @@
 """Finding the images that an annotation file refers to."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
@@ -28,7 +29,7 @@ def find_images(annotations: Path, folder: Path | None, names: Sequence[str]) ->
             f"{bullets([str(place) for place in folders])}\n"
             f"Name their folder like this: {annotations.name}::path/to/images"
         )
-    return [str(place / (name.rpartition("/")[2] if bare else name)) for name in names]
+    return [os.path.join(place, name.rpartition("/")[2] if bare else name) for name in names]
 
 
 def _usual_folders(annotations: Path) -> list[Path]:

@@ -4,8 +4,10 @@ EXIF rotation is applied, unless the annotations give a size that fits only the 
 """
 
 import contextlib
+import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -16,23 +18,23 @@ from torch import Tensor
 from detlib.errors import DetlibError
 
 MAX_PIXELS = 160_000_000
+_MANY_IMAGES = 5000
 Size = tuple[int, int]  # width, height
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    too_large = DetlibError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels.")
+def _opened(path: str | Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
-                raise too_large
+                raise Image.DecompressionBombError
             yield image
     except DetlibError:
         raise
     except FileNotFoundError:
         raise DetlibError(f"The image {path} is missing.") from None
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise DetlibError(f"{path} has more than the limit of {MAX_PIXELS:,} pixels.") from None
     except (OSError, ValueError, SyntaxError) as error:
         raise DetlibError(f"The image {path} cannot be read: {error}.") from error
 
@@ -41,7 +43,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def _frame(image: Image.Image, path: Path, stated: Size | None) -> tuple[Size, bool]:
+def _frame(image: Image.Image, path: str | Path, stated: Size | None) -> tuple[Size, bool]:
     """The size to use, and whether to apply the EXIF orientation."""
     # Image.getexif reads the header alone; PNG's override decodes the pixels too.
     sideways = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
@@ -57,13 +59,28 @@ def _frame(image: Image.Image, path: Path, stated: Size | None) -> tuple[Size, b
     )
 
 
-def image_size(path: Path, stated: Size | None = None) -> Size:
+def image_size(path: str | Path, stated: Size | None = None) -> Size:
     """The size that `read_image` will give, from the header alone."""
     with _opened(path) as image:
         return _frame(image, path, stated)[0]
 
 
-def read_image(path: Path, stated: Size | None = None) -> Image.Image:
+def _checked_size(path: str, stated: Sequence[int]) -> Size | str:
+    try:
+        return image_size(path, (stated[0], stated[1]) if all(stated) else None)
+    except DetlibError as error:
+        return str(error)
+
+
+def check_headers(paths: Sequence[str], stated: Sequence[Sequence[int]]) -> list[Size | str]:
+    """Each image's size, or what is wrong with it. A `stated` size of 0 is unknown."""
+    if len(paths) < _MANY_IMAGES:
+        return list(map(_checked_size, paths, stated))
+    with ProcessPoolExecutor(min(16, os.cpu_count() or 1)) as pool:  # Pillow parses in Python
+        return list(pool.map(_checked_size, paths, stated, chunksize=1000))
+
+
+def read_image(path: str | Path, stated: Size | None = None) -> Image.Image:
     with _opened(path) as image:
         rotate = _frame(image, path, stated)[1]
         image.load()

@@ -46,6 +46,7 @@ class MaskStore:
         rows = np.asarray(self._rows).reshape(-1, 4)
         self._pieces, self._run_ends, self.rle_sizes = rows[:, 0], rows[:, 1], rows[1:, 2:]
         self.present = (np.diff(self._pieces) > 0) | (np.diff(self._run_ends) > 1)
+        self.any = bool(self.present.any())
         broken = np.flatnonzero(~np.isfinite(self._points.ravel())) // 2
         return np.unique(np.searchsorted(self._ends[self._pieces], broken, "right") - 1)
 

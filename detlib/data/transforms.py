@@ -40,13 +40,16 @@ def resize(image: Tensor, shape: tuple[int, int]) -> Tensor:
 
 @dataclass(frozen=True)
 class Transform:
-    min_sizes: Sequence[int]
+    min_sizes: Sequence[int]  # an entry of 0 keeps the image's size
     max_size: int
     flip_probabilities: tuple[float, float] = (0.0, 0.0)  # horizontal, vertical
     jitter: Sequence[tuple[str, float]] = ()
 
     def shape(self, height: int, width: int, min_size: int | None = None) -> tuple[int, int]:
-        return resized_shape(height, width, min_size or self.min_sizes[0], self.max_size)
+        min_size = min_size or self.min_sizes[0]
+        return (
+            resized_shape(height, width, min_size, self.max_size) if min_size else (height, width)
+        )
 
     def __call__(
         self, image: Image.Image | Tensor, target: BoxList | None = None, seed: int | None = None
@@ -62,6 +65,8 @@ class Transform:
         flips = [
             axis for axis, chance in enumerate(self.flip_probabilities) if rng.random() < chance
         ]
+        if target is not None and target.has_field("keypoints"):
+            flips = list(filter(target.get_field("keypoints").can_flip, flips))
         if flips:  # before the resize, which mostly enlarges
             pixels = pixels.flip([2 - axis for axis in flips])
         pixels = resize(pixels, self.shape(pixels.size(1), pixels.size(2), min_size))
@@ -86,3 +91,10 @@ def build_transforms(cfg: Config, is_train: bool = True) -> Transform:
         (inputs.HORIZONTAL_FLIP_PROB_TRAIN, inputs.VERTICAL_FLIP_PROB_TRAIN),
         [(name, inputs[name]) for name in _JITTERS if inputs[name] > 0],
     )
+
+
+def inference_input(cfg: Config) -> tuple[Transform, int]:
+    """The transform and batch size that the engine's inference step wants."""
+    if cfg.TEST.BBOX_AUG.ENABLED:  # it makes its own views of each original
+        return Transform((0,), 0), 1
+    return build_transforms(cfg, is_train=False), cfg.TEST.IMS_PER_BATCH

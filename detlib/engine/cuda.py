@@ -1,7 +1,6 @@
 """The few CUDA calls that the graph runners need."""
 
 import contextlib
-import gc
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from detlib.memory import without_gc
 from detlib.structures import map_tensors
 
 
@@ -61,20 +61,14 @@ class GraphRecorder:
     def record(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         """Capture `function`, which runs no kernel. Returns the replay and the outputs it fills."""
         graph = torch.cuda.CUDAGraph()
-        collecting = gc.isenabled()
-        gc.disable()  # freeing an old graph in mid-capture would break it
-        try:
-            torch.cuda.synchronize(self.device)
-            with self._on_capture_stream():
-                # thread_local: the loader's pinning thread goes on calling CUDA meanwhile.
-                graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
-                try:
-                    outputs = function()
-                finally:
-                    graph.capture_end()
-        finally:
-            if collecting:
-                gc.enable()
+        torch.cuda.synchronize(self.device)
+        with without_gc(), self._on_capture_stream():  # freeing an old graph would break a capture
+            # thread_local: the loader's pinning thread goes on calling CUDA meanwhile.
+            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+            try:
+                outputs = function()
+            finally:
+                graph.capture_end()
         return graph.replay, outputs
 
     def recover(self) -> None:

@@ -37,4 +37,12 @@ def draw(
         x, y = max(0, min(x1, picture.width - width - 2)), max(0, y1 - height - 1)
         canvas.rectangle((x, y, x + width + 2, y + height), fill=colour)
         canvas.text((x + 1, y), caption, "black", font)
+    if boxes.has_field("keypoints"):
+        for colour, points in zip(
+            colours, boxes.get_field("keypoints").keypoints.tolist(), strict=True
+        ):
+            for x, y, _ in filter(lambda point: point[2] > 0, points):
+                canvas.ellipse(
+                    (x - 2 * line, y - 2 * line, x + 2 * line, y + 2 * line), colour, "black"
+                )
     return picture

@@ -1,5 +1,6 @@
 """Running a model over test sets."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,6 +16,7 @@ from detlib.config.resolver import resolve_device
 from detlib.data.build import inference_loader, open_datasets
 from detlib.data.loader import Batch, on_device
 from detlib.engine.cuda import fetch_later
+from detlib.engine.encoding import encode_all
 from detlib.engine.setup import (
     PathLike,
     TrainedModel,
@@ -26,11 +28,14 @@ from detlib.engine.setup import (
 from detlib.engine.steps import evaluating, inference_step
 from detlib.errors import DetlibError, NonFiniteError
 from detlib.evaluation import check_expected_results, evaluate, image_results
+from detlib.evaluation.results import proposal_results
 from detlib.files import write_json
 from detlib.precision import Strategy
 from detlib.structures import BoxList, Detections, Images, unpack_detections
 
 logger = logging.getLogger(__name__)
+
+_MANY_IMAGES = 200
 
 
 def detect_batches(
@@ -61,6 +66,29 @@ def detect_batches(
         yield from finish(*pending)
 
 
+def _results(trained: TrainedModel, step: Any, dataset: Any, name: str) -> dict[int, Any]:
+    """This process's share of a dataset's results, by image index."""
+    cfg, strategy = trained.cfg, trained.strategy
+    loader = inference_loader(cfg, dataset, shard=distributed.shard())
+
+    def at_original_size() -> Iterator[tuple[int, BoxList]]:
+        for index, detections in detect_batches(step, strategy, loader):
+            info = dataset.get_img_info(index)
+            yield index, detections.resize((info["width"], info["height"]))
+
+    threshold = cfg.MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS_THRESHOLD
+    encode: Any = functools.partial(image_results, mask_threshold=threshold)
+    share = len(dataset) // distributed.get_world_size()
+    outrun = strategy.device.type == "cuda" and cfg.MODEL.MASK_ON and share >= _MANY_IMAGES
+    results = encode_all(
+        proposal_results if trained.model.proposals_only else encode,
+        at_original_size(),
+        loader.workers * outrun,
+    )
+    hidden = None if distributed.is_main_process() else True
+    return dict(iter(tqdm(results, name, share, leave=False, unit="img", disable=hidden)))
+
+
 def test_datasets(
     trained: TrainedModel, datasets: Sequence[Any], output: Path | None
 ) -> dict[str, dict[str, Any]]:
@@ -68,26 +96,17 @@ def test_datasets(
     cfg, strategy = trained.cfg, trained.strategy
     precision = report_precision(cfg, trained.model, strategy)
     step = inference_step(cfg, trained.model, strategy)
-    threshold = cfg.MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS_THRESHOLD
     scores = {}
-    for name, dataset in zip(dataset_names(cfg.DATASETS.TEST), datasets, strict=True):
-        start, results = time.perf_counter(), {}
+    for name, dataset in zip(dataset_names(cfg), datasets, strict=True):
+        start = time.perf_counter()
         with evaluating(trained.model):
-            found = detect_batches(
-                step, strategy, inference_loader(cfg, dataset, shard=distributed.shard())
-            )
-            hidden = None if distributed.is_main_process() else True
-            share = len(dataset) // distributed.get_world_size()
-            for index, detections in tqdm(found, name, share, False, unit="img", disable=hidden):
-                info = dataset.get_img_info(index)
-                original = detections.resize((info["width"], info["height"]))
-                results[index] = image_results(original, threshold)
+            results = _results(trained, step, dataset, name)
         results = {
             index: rows for part in distributed.gather(results) for index, rows in part.items()
         }
         if distributed.is_main_process():
             folder = output / "inference" / name if output else None
-            metrics = evaluate(dataset, results, cfg.MODEL.ROI_HEADS.DETECTIONS_PER_IMG, folder)
+            metrics = evaluate(cfg, dataset, results, folder)
             scores[name] = {**metrics, "precision": precision}
             rate = len(dataset) / (time.perf_counter() - start)
             logger.info(

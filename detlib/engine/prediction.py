@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from PIL import Image
 from torch import Tensor
 
@@ -17,6 +18,7 @@ class Prediction:
     """Detections in the original image's pixels, best first, on the CPU.
 
     `boxes` is [N, 4]: x1, y1, x2, y2, inclusive. `labels` count from 1. `size` is width, height.
+    `keypoints` is [N, K, 3]: x, y and the peak's logit; None if the model has no such head.
     """
 
     def __init__(self, detections: BoxList, classes: Sequence[str], mask_threshold: float) -> None:
@@ -26,6 +28,12 @@ class Prediction:
         self.boxes: Tensor = self.boxlist.bbox
         self.scores: Tensor = self.boxlist.get_field("scores")
         self.labels: Tensor = self.boxlist.get_field("labels")
+        self.keypoints: Tensor | None = None
+        if detections.has_field("keypoints"):
+            points = self.boxlist.get_field("keypoints")
+            self.keypoints = torch.cat(
+                [points.keypoints[..., :2], points.get_field("logits")[..., None]], 2
+            )
         self.class_names = [classes[i - 1] if classes else str(i) for i in self.labels.tolist()]
         self._classes, self._mask_threshold = classes, mask_threshold
 

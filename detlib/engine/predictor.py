@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from detlib.data.images import read_image, to_tensor
 from detlib.data.loader import Batch
-from detlib.data.transforms import build_transforms
+from detlib.data.transforms import inference_input
 from detlib.engine.inference import detect_batches
 from detlib.engine.prediction import Prediction
 from detlib.engine.setup import PathLike, find_trained, load_trained, report_precision
@@ -68,10 +68,12 @@ class Predictor:
         overrides += ["MODEL.DEVICE", str(device)] if device else []
         trained = load_trained(*find_trained(checkpoint, config_file, overrides))
         self.cfg, self.model, self.strategy = trained.cfg, trained.model, trained.strategy
-        self.classes: tuple[str, ...] = self.cfg.MODEL.CLASS_NAMES
+        self.classes: tuple[str, ...] = (
+            ("object",) if self.model.proposals_only else self.cfg.MODEL.CLASS_NAMES
+        )
         self.precision = report_precision(self.cfg, self.model, self.strategy)
         self._step = inference_step(self.cfg, self.model, self.strategy)
-        self._transform = build_transforms(self.cfg, is_train=False)
+        self._transform, self._batch_size = inference_input(self.cfg)
 
     def __call__(self, images: Any, progress: bool | None = None) -> Any:
         """A `Prediction` for one image; a list for a folder or several images.
@@ -103,7 +105,7 @@ class Predictor:
 
     def _batches(self, images: Iterable[Any], sizes: dict[int, tuple[int, int]]) -> Iterator[Batch]:
         """Batches of equal padded shape; each image's original size goes into `sizes`."""
-        multiple, size = self.cfg.DATALOADER.SIZE_DIVISIBILITY, self.cfg.TEST.IMS_PER_BATCH
+        multiple, size = self.cfg.DATALOADER.SIZE_DIVISIBILITY, self._batch_size
         waiting: dict[tuple[int, ...], dict[int, Tensor]] = {}
 
         def batch(shape: tuple[int, ...]) -> Batch:

@@ -23,7 +23,15 @@ logger = logging.getLogger(__name__)
 PathLike = str | os.PathLike[str]
 
 # What a checkpoint's config says about the run that wrote it, rather than about the model.
-_NOT_INHERITED = ("DTYPE", "MODEL.DEVICE", "MODEL.WEIGHT", "OUTPUT_DIR", "TEST.EXPECTED_RESULTS")
+# PATHS_CATALOG is among them because it is code, which a checkpoint must not be able to run.
+_NOT_INHERITED = (
+    "PATHS_CATALOG",
+    "DTYPE",
+    "MODEL.DEVICE",
+    "MODEL.WEIGHT",
+    "OUTPUT_DIR",
+    "TEST.EXPECTED_RESULTS",
+)
 
 
 def load_config(
@@ -91,6 +99,8 @@ def find_trained(
     """
     # Until the checkpoint's config is in, its own extra keys are unknown.
     cfg = load_config(config_file, overrides) if checkpoint is None else default_config()
+    if str(checkpoint).startswith("catalog://"):
+        cfg = load_config(config_file, overrides)
     named = cfg.MODEL.WEIGHT if "MODEL.WEIGHT" in overrides[::2] else ""
     source = checkpoint or named or last_checkpoint(cfg.OUTPUT_DIR) or cfg.MODEL.WEIGHT
     if not source:
@@ -98,7 +108,7 @@ def find_trained(
             f"There are no weights to test: {os.path.abspath(cfg.OUTPUT_DIR)} holds no checkpoint. "
             "Give --ckpt, or the OUTPUT_DIR of a training run."
         )
-    weights = read_weights(os.fspath(source))
+    weights = read_weights(os.fspath(source), cfg)
     if not weights.is_detlib and not config_file and not overrides:
         raise DetlibError(f"{weights.path} records no config, so it needs a config file.")
     base = {key: value for key, value in weights.config.items() if key not in _NOT_INHERITED}

@@ -10,13 +10,14 @@ from torch import Tensor
 from detlib import distributed, ops
 from detlib.config import Config
 from detlib.engine import cuda
+from detlib.engine.augmented import AugmentedStep
 from detlib.engine.graphs import GraphRunner
 from detlib.engine.reducer import GradientReducer
 from detlib.engine.staged_graphs import StagedRunner
 from detlib.precision import Strategy
 from detlib.structures import Detections, Images, Targets
 
-_LOSS_ORDER = ("loss_classifier", "loss_box_reg", "loss_mask")
+_LOSS_ORDER = ("loss_classifier", "loss_box_reg", "loss_mask", "loss_kp")
 
 
 def uses_graphs(cfg: Config, strategy: Strategy) -> bool:
@@ -77,7 +78,7 @@ class TrainStep:
         if self.reducer:
             self.reducer.end_of_backward()
         self.names = [*names, "box_rois", "mask_rois"]
-        counts = torch.stack([state.samples.valid.sum(), state.instances]) / state.sizes.size(0)
+        counts = torch.stack([state.rois, state.instances]) / state.sizes.size(0)
         return torch.cat([values.detach(), counts])
 
     def rehearsing(self) -> contextlib.AbstractContextManager[None]:
@@ -89,6 +90,8 @@ class TrainStep:
 
 def inference_step(cfg: Config, model: Any, strategy: Strategy) -> Callable[[Images], Detections]:
     """`model` is what `strategy.prepare` returned, in eval mode."""
+    if cfg.TEST.BBOX_AUG.ENABLED:
+        return AugmentedStep(cfg, model, strategy)
 
     def detect(images: Images) -> Detections:
         with torch.no_grad(), strategy.autocast():

@@ -13,7 +13,7 @@ from detlib.checkpoint import DetectronCheckpointer, last_checkpoint
 from detlib.config import Config, resolve
 from detlib.config.resolver import checked, resolve_device
 from detlib.config.weights import WeightsFile, read_weights
-from detlib.data.build import open_datasets, training_loader, with_classes
+from detlib.data.build import check_trainable, open_datasets, training_loader, with_classes
 from detlib.engine.inference import final_test, test_datasets
 from detlib.engine.run_folder import check_same_run, claimed
 from detlib.engine.setup import TrainedModel, choose_strategy, report_precision
@@ -49,9 +49,10 @@ def _train_and_test(cfg: Config, skip_test: bool) -> dict[str, dict[str, Any]]:
     cfg.DTYPE = strategy.name
     # Everything that can be wrong with the data shows now, not after hours of training.
     train_sets = open_datasets(cfg, is_train=True)
+    check_trainable(cfg, train_sets)
     tests = not skip_test or cfg.SOLVER.TEST_PERIOD > 0
     test_sets = open_datasets(cfg, is_train=False) if tests else []
-    weights = resumed or (read_weights(cfg.MODEL.WEIGHT) if cfg.MODEL.WEIGHT else None)
+    weights = resumed or (read_weights(cfg.MODEL.WEIGHT, cfg) if cfg.MODEL.WEIGHT else None)
     cfg = resolve(cfg, weights)
     for dataset in train_sets + test_sets:
         with_classes(cfg, dataset)
@@ -107,7 +108,7 @@ def _train(
         bucketed=bucketed,
         shard=distributed.shard(),
     )
-    names = cfg.MODEL.CLASS_NAMES
+    names = train_sets[0].classes
     logger.info("%d training images in %d classes", len(loader.dataset), len(names))
     if main:
         write_text(folder / "config.yml", cfg.dump(allow_unicode=True))

@@ -7,6 +7,7 @@ import contextlib
 import importlib.util
 import io
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,17 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from detlib.data import COCODataset
 from detlib.evaluation.results import Rows
 
 hotcoco: Any = importlib.import_module("hotcoco") if importlib.util.find_spec("hotcoco") else None
 
 _STANDARD_LIMIT = 100
+_STANDARD_KEYPOINT_LIMIT = 20
+_DEFAULT_SIGMA = 0.05
 
 
 def coco_scores(
-    dataset: COCODataset, task: str, rows: Rows, limit: int = _STANDARD_LIMIT
+    dataset: Any, task: str, rows: Rows, limit: int = _STANDARD_LIMIT, sigmas: Sequence[float] = ()
 ) -> tuple[dict[str, float], dict[str, float]]:
     """The summary metrics, and the AP of each class that has objects. -1: nothing to score.
 
@@ -32,7 +34,11 @@ def coco_scores(
     """
     with contextlib.redirect_stdout(io.StringIO()):
         evaluator = _evaluator(_ground_truth(dataset, task), rows, task)
-        evaluator.params.maxDets = [max(limit, _STANDARD_LIMIT)]
+        standard = _STANDARD_KEYPOINT_LIMIT if task == "keypoints" else _STANDARD_LIMIT
+        evaluator.params.maxDets = [limit if limit > _STANDARD_LIMIT else standard]
+        count = dataset.annotations.num_keypoints
+        if task == "keypoints" and (sigmas or count != len(evaluator.params.kpt_oks_sigmas)):
+            evaluator.params.kpt_oks_sigmas = np.array(sigmas or [_DEFAULT_SIGMA] * count)
         evaluator.evaluate()
         evaluator.accumulate()
 
@@ -62,7 +68,7 @@ def _mean(precision: Any) -> float:
     return float(np.mean(scored)) if scored.size else -1.0
 
 
-def _ground_truth(dataset: COCODataset, task: str) -> dict[str, Any]:
+def _ground_truth(dataset: Any, task: str) -> dict[str, Any]:
     data = dataset.annotations
     images, objects = [], []
     for image, position in enumerate(dataset.indices.tolist()):
@@ -75,7 +81,13 @@ def _ground_truth(dataset: COCODataset, task: str) -> dict[str, Any]:
             has_mask = data.masks.present[index]
             if math.isnan(area):
                 area = _area(data.masks.coco(index), height, width) if has_mask else box[2] * box[3]
-            if task == "segm" and has_mask:
+            if task == "keypoints":
+                points = data.keypoints[index]
+                row |= {
+                    "keypoints": points.ravel().tolist(),
+                    "num_keypoints": int((points[:, 2] > 0).sum()),
+                }
+            elif task == "segm" and has_mask:
                 row["segmentation"] = data.masks.coco(index)
             elif task == "segm":  # its mask is unknown, so masks inside its box are not judged
                 x, y, right, bottom = box[0], box[1], box[0] + box[2], box[1] + box[3]

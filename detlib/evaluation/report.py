@@ -5,47 +5,95 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
+import torch
+
+from detlib.config import Config
+from detlib.data import PascalVOCDataset
 from detlib.errors import DetlibError, bullets
 from detlib.evaluation.coco import coco_scores
+from detlib.evaluation.proposals import proposal_recall
 from detlib.evaluation.results import Rows
-from detlib.files import write_json
+from detlib.evaluation.voc import voc_scores
+from detlib.files import atomic_write, write_text
+from detlib.memory import without_gc
 
 logger = logging.getLogger(__name__)
 
 
+def detection_limit(cfg: Config) -> int:
+    return (cfg.TEST if cfg.MODEL.RETINANET_ON else cfg.MODEL.ROI_HEADS).DETECTIONS_PER_IMG
+
+
+@without_gc()
 def evaluate(
-    dataset: Any, results: Mapping[int, dict[str, Rows]], limit: int, folder: Path | None
+    cfg: Config, dataset: Any, results: Mapping[int, dict[str, Any]], folder: Path | None = None
 ) -> dict[str, Any]:
     """Score each image's `image_results`. The result files are on disk before scoring starts."""
+    if any("box_proposal" in result for result in results.values()):
+        return _evaluate_proposals(
+            dataset, {i: results[i]["box_proposal"] for i in sorted(results)}, folder
+        )
     tasks: dict[str, Rows] = {}
     for index in sorted(results):
         for task, rows in results[index].items():
             # A class that the file does not list has no id there, and nothing to be scored on.
-            tasks.setdefault(task, []).extend(
-                {"image_id": index, **row}
-                for row in rows
-                if row["category_id"] in dataset.category_ids
-            )
+            known = (row for row in rows if row["category_id"] in dataset.category_ids)
+            tasks.setdefault(task, []).extend({"image_id": index, **row} for row in known)
     if folder is not None:
-        image_ids = [dataset.get_img_info(index)["id"] for index in range(len(dataset))]
-        for task, rows in tasks.items():
-            own_ids = [
-                row
-                | {
-                    "image_id": image_ids[row["image_id"]],
-                    "category_id": dataset.category_ids[row["category_id"]],
-                }
-                for row in rows
-            ]
-            write_json(folder / f"{task}.json", own_ids)
+        _write_results(dataset, tasks, folder)
 
     metrics: dict[str, Any] = {}
-    per_class = {}
+    per_class, limit, data = {}, detection_limit(cfg), dataset.annotations
+    labelled = {"bbox": True, "segm": data.masks.any, "keypoints": data.keypoints.any()}
     for task, rows in tasks.items():
-        metrics[task], per_class[task] = coco_scores(dataset, task, rows, limit)
-        scores = "  ".join(f"{name}: {value:.4f}" for name, value in metrics[task].items())
-        logger.info("%s  %s  (up to %d detections an image)", task, scores, limit)
+        if not labelled[task]:
+            logger.info("%s is not scored, as the dataset has no such labels", task)
+            continue
+        metrics[task], per_class[task] = coco_scores(
+            dataset, task, rows, limit, cfg.TEST.KEYPOINT_SIGMAS
+        )
+        _log(task, metrics[task], f"  (up to {limit} detections an image)" * (task != "keypoints"))
+    if isinstance(dataset, PascalVOCDataset):
+        metrics["voc"], per_class["voc"] = voc_scores(dataset, tasks["bbox"])
+        _log("voc", metrics["voc"])
+        if folder is not None:
+            lines = [
+                f"{name}: {value:.4f}\n"
+                for name, value in (metrics["voc"] | per_class["voc"]).items()
+            ]
+            write_text(folder / "result.txt", "".join(lines))
     return {**metrics, "per_class": per_class}
+
+
+def _write_results(dataset: Any, tasks: dict[str, Rows], folder: Path) -> None:
+    images = [dataset.get_img_info(index)["id"] for index in range(len(dataset))]
+    categories = dataset.category_ids
+    for task, rows in tasks.items():
+        own_ids = [
+            row
+            | {"image_id": images[row["image_id"]], "category_id": categories[row["category_id"]]}
+            for row in rows
+        ]
+        with atomic_write(folder / f"{task}.json") as file:
+            file.write(msgspec.json.encode(own_ids))
+
+
+def _evaluate_proposals(
+    dataset: Any, proposals: dict[int, Any], folder: Path | None
+) -> dict[str, Any]:
+    if folder is not None:
+        with atomic_write(folder / "box_proposals.pth") as file:
+            torch.save(
+                {dataset.get_img_info(i)["id"]: torch.tensor(p) for i, p in proposals.items()}, file
+            )
+    recall = proposal_recall(dataset, {index: rows[:, :4] for index, rows in proposals.items()})
+    _log("box_proposal", recall)
+    return {"box_proposal": recall, "per_class": {"box_proposal": {}}}
+
+
+def _log(task: str, metrics: dict[str, float], note: str = "") -> None:
+    logger.info("%s  %s%s", task, "  ".join(f"{k}: {v:.4f}" for k, v in metrics.items()), note)
 
 
 def check_expected_results(

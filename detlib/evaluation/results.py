@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from detlib.structures import BoxList, encode_masks
 
 Rows = list[dict[str, Any]]
@@ -16,10 +18,24 @@ def image_results(detections: BoxList, mask_threshold: float = 0.5) -> dict[str,
     columns = {"bbox": ("bbox", detections.convert("xywh").bbox.tolist())}
     if detections.has_field("mask"):
         columns["segm"] = ("segmentation", encode_masks(detections, mask_threshold))
+    if detections.has_field("keypoints"):
+        columns["keypoints"] = (
+            "keypoints",
+            detections.get_field("keypoints").keypoints.flatten(1).tolist(),
+        )
     return {
         task: [
             {"category_id": label, key: value, "score": score}
             for label, value, score in zip(labels, values, scores, strict=True)
         ]
         for task, (key, values) in columns.items()
+    }
+
+
+def proposal_results(proposals: BoxList) -> dict[str, Any]:
+    """An RPN's boxes and objectness, [N, 5]: too many to be a dict each."""
+    return {
+        "box_proposal": torch.cat(
+            [proposals.bbox, proposals.get_field("scores")[:, None]], 1
+        ).numpy()
     }

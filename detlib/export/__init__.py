@@ -12,6 +12,7 @@ import torch
 
 from detlib import __version__, ops, precision
 from detlib.config import Config
+from detlib.config.classes import num_classes
 from detlib.config.weights import WeightsFile
 from detlib.engine.setup import PathLike, choose_strategy, find_trained, load_trained
 from detlib.engine.steps import observe_dtypes
@@ -41,6 +42,10 @@ def export(
     if format not in FORMATS:
         raise DetlibError(f"The export format is one of {', '.join(FORMATS)}, not {format!r}.")
     cfg, weights = find_trained(checkpoint, config_file, overrides)
+    if cfg.TEST.BBOX_AUG.ENABLED:
+        raise DetlibError(
+            "Test-time augmentation cannot be exported. Set TEST.BBOX_AUG.ENABLED False."
+        )
     output = Path(output).expanduser()
     target = output / "1" / "model.pt" if format == "triton" else output
     if target.is_dir() or (format == "triton" and output.is_file()):
@@ -93,8 +98,9 @@ def _write_and_compare(
         "strategy": requested.name,
         "observed": observe_dtypes(folded, strategy),
         "classes": list(cfg.MODEL.CLASS_NAMES),
-        "num_classes": cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES,
+        "num_classes": num_classes(cfg),
         "outputs": list(output_shapes(cfg)),
+        "keypoints": list(cfg.MODEL.KEYPOINT_NAMES),
         "needs": "only standard ONNX operators" if format == "onnx" else "torchvision's operators",
     }
     logger.info("Exporting %s", weights.path)

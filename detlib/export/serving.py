@@ -61,9 +61,11 @@ class Detect(nn.Module):
         found = self.model.detect(Images(pixels, size))
         rows = ops.valid_rows(found.valid[0])
         outputs = [found.boxes[0] * ratios, found.scores[0], found.labels[0]]
-        masks = found.masks
+        masks, keypoints = found.masks, found.keypoints
         if masks is not None:
             outputs.append(masks[0])
+        if keypoints is not None:
+            outputs.append(keypoints[0] * F.pad(ratios[:, :2], [0, 1], value=1.0))
         # A file cannot raise, and an empty result would pass for "nothing there". One row of NaN
         # is the sign of a network that has overflowed.
         rows = torch.cat([rows, ops.valid_rows((~found.finite & ~found.valid.any()).reshape(1))])
@@ -97,18 +99,28 @@ class InstanceServingModel(ServingModel):
         return boxes, scores, labels, instances
 
 
+class FullServingModel(ServingModel):
+    """Returns masks, then keypoints, as well."""
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # type: ignore[override]
+        boxes, scores, labels, masks, keypoints = self.outputs(image)
+        return boxes, scores, labels, masks, keypoints
+
+
 def output_shapes(cfg: Config) -> dict[str, list[int]]:
     """Each output's shape after its first dimension, which is the number of detections."""
     shapes: dict[str, list[int]] = {"boxes": [4], "scores": [], "labels": []}
     if cfg.MODEL.MASK_ON:
-        shapes["masks"] = [-1, -1]
+        shapes["masks"] = [cfg.MODEL.ROI_MASK_HEAD.RESOLUTION] * 2
+    if cfg.MODEL.KEYPOINT_ON:
+        shapes["keypoints"] = [-1, 3]
     return shapes
 
 
 def serving_model(cfg: Config, model: nn.Module) -> ServingModel:
-    return (InstanceServingModel if len(output_shapes(cfg)) > 3 else ServingModel)(
-        cfg, model
-    ).eval()
+    """A class for each number of outputs, because TorchScript's tuples have a fixed length."""
+    kind = (ServingModel, InstanceServingModel, FullServingModel)[len(output_shapes(cfg)) - 3]
+    return kind(cfg, model).eval()
 
 
 class _Folded(nn.Module):

@@ -90,8 +90,14 @@ def _matched(ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: Tolera
     alike = ops.box_iou(ours[0], theirs[0]) >= tolerance.iou
     alike &= (ours[1][:, None] - theirs[1]).abs() <= tolerance.score
     alike &= ours[2][:, None] == theirs[2]
-    if len(ours) > 3:
-        rows, columns = alike.nonzero().T
-        errors = (ours[3][rows] - theirs[3][columns]).abs().flatten(1).mean(1)
-        alike[rows, columns] = errors <= tolerance.instance
+    rows, columns = alike.nonzero().T
+    for found, wanted in zip(ours[3:], theirs[3:], strict=True):
+        errors = (found[rows] - wanted[columns]).abs()
+        if found.size(2) == 3:  # keypoints, of which a few may jump between peaks
+            close = errors[..., 2].mean(1) <= 4 * tolerance.instance * wanted[
+                columns, :, 2
+            ].abs().mean(1).clamp(min=1)
+            alike[rows, columns] &= close & (errors[..., :2].amax(2).median(1)[0] <= 1.5)
+        else:
+            alike[rows, columns] &= errors.flatten(1).mean(1) <= tolerance.instance
     return alike.any(1)

@@ -38,8 +38,10 @@ def call_with_boxlists(
         return model.forward(pack_images(images), packed)
 
     results = unpack_detections(model.detect(pack_images(images)), images.image_sizes)
-    if model.paste_threshold is not None:
-        for result in results:
+    for result in results:
+        if model.proposals_only:
+            result.add_field("objectness", result.get_field("scores"))
+        if model.paste_threshold is not None:
             masks = paste_masks(result, model.paste_threshold)
             result.add_field("mask", masks[:, None].to(device))
     return results

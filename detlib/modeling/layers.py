@@ -40,6 +40,9 @@ class FrozenBatchNorm2d(Float32Buffers):
         return [self.weight, self.bias, self.running_mean, self.running_var]
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.normalize(x)
+
+    def normalize(self, x: Tensor) -> Tensor:
         scale, shift = ops.norm_affine(self.statistics())
         return torch.addcmul(shift[:, None, None], x, scale[:, None, None]).to(x.dtype)
 
@@ -111,7 +114,10 @@ class Linear(nn.Linear):
             weight = weight.view(-1, x.size(1), x.size(2), x.size(3))
             weight = weight.to(dtype=x.dtype, memory_format=torch.channels_last)
             weight, x = weight.permute(0, 2, 3, 1).flatten(1), x.permute(0, 2, 3, 1)
-        return F.linear(x.flatten(1), weight.to(x.dtype), self.bias.to(x.dtype))
+        bias: Tensor | None = self.bias
+        if bias is not None:
+            bias = bias.to(x.dtype)
+        return F.linear(x.flatten(1), weight.to(x.dtype), bias)
 
 
 def initialise(layer: Any, rule: str | float) -> Any:

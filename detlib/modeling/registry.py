@@ -19,6 +19,7 @@ RPN_HEADS = Parts("MODEL.RPN.RPN_HEAD")
 # (cfg, in_channels). Maps the feature list and `Rois` to a row of `out_channels` for each ROI.
 ROI_BOX_FEATURE_EXTRACTORS = Parts("MODEL.ROI_BOX_HEAD.FEATURE_EXTRACTOR")
 ROI_MASK_FEATURE_EXTRACTORS = Parts("MODEL.ROI_MASK_HEAD.FEATURE_EXTRACTOR")
+ROI_KEYPOINT_FEATURE_EXTRACTORS = Parts("MODEL.ROI_KEYPOINT_HEAD.FEATURE_EXTRACTOR")
 
 # (cfg, in_channels). Maps those rows to [N, classes] logits and [N, classes * 4] deltas.
 ROI_BOX_PREDICTOR = Parts("MODEL.ROI_BOX_HEAD.PREDICTOR")
@@ -26,6 +27,9 @@ ROI_BOX_PREDICTOR = Parts("MODEL.ROI_BOX_HEAD.PREDICTOR")
 # (cfg, in_channels). Maps them to [N, classes, M, M] logits. A class that defines
 # `forward_class(x, labels)` is asked only for the [N, M, M] that are used.
 ROI_MASK_PREDICTOR = Parts("MODEL.ROI_MASK_HEAD.PREDICTOR")
+
+# (cfg, in_channels). Maps them to [N, keypoints, S, S] logits.
+ROI_KEYPOINT_PREDICTOR = Parts("MODEL.ROI_KEYPOINT_HEAD.PREDICTOR")
 
 
 def opts_in(part: nn.Module, method: str) -> bool:

@@ -1,38 +1,49 @@
 """From scored candidates to final detections."""
 
+from typing import NamedTuple
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from detlib import ops
 from detlib.structures import Detections
+
+
+class Candidates(NamedTuple):
+    """Boxes with a class each, not yet filtered. Padding scores 0."""
+
+    boxes: Tensor  # [B, N, 4]
+    scores: Tensor  # [B, N]
+    labels: Tensor  # [B, N]
+    finite: Tensor  # []
 
 
 def all_finite(x: Tensor) -> Tensor:
     return torch.isfinite(x.sum(dtype=torch.float32))
 
 
-def select_detections(
-    boxes: Tensor,
-    scores: Tensor,
-    labels: Tensor,
-    finite: Tensor,
-    score_threshold: float,
-    nms_threshold: float,
-    limit: int,
-) -> Detections:
-    """Threshold [B, N] candidates, run NMS within each class, and keep the best `limit`.
+class DetectionSelector(nn.Module):
+    """Thresholds candidates, runs NMS within each class, and keeps the best `limit`.
 
     Equal scores keep their order, so the limit is never exceeded and the result is repeatable.
     """
-    scores, order = scores.sort(stable=True, dim=1, descending=True)
-    boxes, labels = ops.take(boxes, order), ops.take(labels, order)
-    kept = ops.batched_nms(boxes, scores > score_threshold, nms_threshold, limit, labels)
-    valid, kept = kept >= 0, kept.clamp(min=0)
-    return Detections(
-        torch.where(valid[..., None], ops.take(boxes, kept), 0.0),
-        torch.where(valid, ops.take(scores, kept), 0.0),
-        torch.where(valid, ops.take(labels, kept), 0),
-        valid,
-        finite,
-        None,
-    )
+
+    def __init__(self, score_threshold: float, nms_threshold: float, limit: int) -> None:
+        super().__init__()
+        self.score_threshold, self.nms_threshold, self.limit = score_threshold, nms_threshold, limit
+
+    def forward(self, candidates: Candidates) -> Detections:
+        scores, order = candidates.scores.sort(stable=True, dim=1, descending=True)
+        boxes, labels = ops.take(candidates.boxes, order), ops.take(candidates.labels, order)
+        passing = scores > self.score_threshold
+        kept = ops.batched_nms(boxes, passing, self.nms_threshold, self.limit, labels)
+        valid, kept = kept >= 0, kept.clamp(min=0)
+        return Detections(
+            torch.where(valid[..., None], ops.take(boxes, kept), 0.0),
+            torch.where(valid, ops.take(scores, kept), 0.0),
+            torch.where(valid, ops.take(labels, kept), 0),
+            valid,
+            candidates.finite,
+            None,
+            None,
+        )

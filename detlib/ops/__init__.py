@@ -3,7 +3,9 @@
 from detlib.ops.boxes import box_area, box_iou, box_sides, clip_boxes, decode_boxes, encode_boxes
 from detlib.ops.conv import conv_relu
 from detlib.ops.dispatch import force_kernels, kernels_run_on
+from detlib.ops.focal_loss import focal_loss
 from detlib.ops.fold import fold_norm, norm_affine
+from detlib.ops.keypoints import heatmap_peaks, keypoint_cells
 from detlib.ops.matching import match_boxes
 from detlib.ops.nms import batched_nms
 from detlib.ops.padding import masked_sum, rows_for, scatter_rows, take, top_scores, valid_rows
@@ -24,10 +26,13 @@ __all__ = [
     "conv_relu",
     "decode_boxes",
     "encode_boxes",
+    "focal_loss",
     "fold_norm",
     "force_kernels",
     "gather_patches",
+    "heatmap_peaks",
     "kernels_run_on",
+    "keypoint_cells",
     "masked_sum",
     "match_boxes",
     "max_pool",

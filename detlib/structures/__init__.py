@@ -2,7 +2,9 @@
 
 from detlib.structures.batch import Detections, Images, Rois, Targets
 from detlib.structures.bounding_box import BoxList
+from detlib.structures.boxlist_ops import boxlist_iou, boxlist_nms, cat_boxlist, remove_small_boxes
 from detlib.structures.image_list import ImageList, to_image_list
+from detlib.structures.keypoint import Keypoints, PersonKeypoints
 from detlib.structures.packing import map_tensors, pack_images, pack_targets, unpack_detections
 from detlib.structures.pasting import encode_masks, paste_masks
 from detlib.structures.segmentation_mask import SegmentationMask
@@ -12,14 +14,20 @@ __all__ = [
     "Detections",
     "ImageList",
     "Images",
+    "Keypoints",
+    "PersonKeypoints",
     "Rois",
     "SegmentationMask",
     "Targets",
+    "boxlist_iou",
+    "boxlist_nms",
+    "cat_boxlist",
     "encode_masks",
     "map_tensors",
     "pack_images",
     "pack_targets",
     "paste_masks",
+    "remove_small_boxes",
     "to_image_list",
     "unpack_detections",
 ]

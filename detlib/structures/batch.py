@@ -16,6 +16,7 @@ class Targets(NamedTuple):
     valid: Tensor  # [B, G]: false in the padding
     edges: Tensor  # [E, 5]: all objects' outlines, as `ops.rasterize` describes
     edge_ranges: Tensor  # [B, G, 2]: each object's rows of `edges`; empty if it has no mask
+    keypoints: Tensor  # [B, G, K, 3]: x, y and visibility; K is 0 if there are none
 
 
 class Rois(NamedTuple):
@@ -35,3 +36,4 @@ class Detections(NamedTuple):
     valid: Tensor  # [B, D]
     finite: Tensor  # []: false if the network produced NaN or infinity on the way
     masks: Tensor | None  # [B, D, M, M]: probabilities within the box
+    keypoints: Tensor | None  # [B, D, K, 3]: x, y and logit

@@ -10,6 +10,7 @@ from detlib.errors import DetlibError, NonFiniteError
 from detlib.structures.batch import Detections, Images, Targets
 from detlib.structures.bounding_box import BoxList
 from detlib.structures.image_list import ImageList
+from detlib.structures.keypoint import Keypoints, PersonKeypoints
 from detlib.structures.segmentation_mask import SegmentationMask
 
 # With `bucketed`, nearly all batches share one capacity, and so one CUDA graph. The kernels'
@@ -43,6 +44,11 @@ def pack_targets(targets: Sequence[BoxList], bucketed: bool = False) -> Targets:
     labels = boxes.new_zeros(len(targets), slots, dtype=torch.int64)
     ranges = torch.zeros(len(targets), slots, 2, dtype=torch.int64)
     outlines, num_edges = [], 0
+    given = [
+        t.get_field("keypoints").keypoints if t.has_field("keypoints") else None for t in targets
+    ]
+    points = max((points.size(1) for points in given if points is not None), default=0)
+    keypoints = boxes.new_zeros(len(targets), slots, points, 3)
     for image, target in enumerate(targets):
         if not len(target):
             continue
@@ -50,17 +56,19 @@ def pack_targets(targets: Sequence[BoxList], bucketed: bool = False) -> Targets:
             raise DetlibError("Each training target needs a `labels` field.")
         boxes[image, : len(target)] = target.convert("xyxy").bbox
         labels[image, : len(target)] = torch.as_tensor(target.get_field("labels"))
+        if (own := given[image]) is not None:
+            keypoints[image, : len(target)] = own
         if target.has_field("masks"):
-            masks = _as_masks(target)
+            masks = masks_of(target)
             ranges[image, : len(target)] = masks.ranges + num_edges
             outlines.append(masks.edges)
             num_edges += len(masks.edges)
     rows = _capacity(num_edges, _EDGE_CAPACITY_PER_IMAGE * len(targets)) if bucketed else num_edges
     edges = torch.cat([*outlines, torch.zeros(max(1, rows) - num_edges, 5)])
-    return Targets(boxes, labels, labels > 0, edges, ranges)
+    return Targets(boxes, labels, labels > 0, edges, ranges, keypoints)
 
 
-def _as_masks(target: BoxList) -> SegmentationMask:
+def masks_of(target: BoxList) -> SegmentationMask:
     masks = target.get_field("masks")
     if not isinstance(masks, SegmentationMask):
         masks = SegmentationMask(masks, target.size, "mask")
@@ -88,5 +96,13 @@ def unpack_detections(detections: Detections, sizes: Sequence[Sequence[int]]) ->
         result.add_field("labels", labels)
         if detections.masks is not None:
             result.add_field("mask", detections.masks[image, order, None])
+        if detections.keypoints is not None:
+            found = detections.keypoints[image, order]
+            kind = PersonKeypoints if found.size(1) == len(PersonKeypoints.names) else Keypoints
+            keypoints = kind(
+                torch.cat([found[..., :2], torch.ones_like(found[..., 2:])], 2), result.size
+            )
+            keypoints.add_field("logits", found[..., 2])
+            result.add_field("keypoints", keypoints)
         results.append(result)
     return results

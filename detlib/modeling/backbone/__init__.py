@@ -2,44 +2,77 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
-from detlib.config import Config
-from detlib.modeling.backbone.fpn import FPN
+from detlib.config import Config, timm_models
+from detlib.errors import DetlibError
+from detlib.modeling.backbone.fpn import FPN, P6P7, Subsampled
 from detlib.modeling.backbone.resnet import ResNet
+from detlib.modeling.backbone.timm_body import TimmBody
+from detlib.modeling.norms import group_norm_maker
 from detlib.modeling.registry import BACKBONES
 
-_BLOCKS = {"R-14": (1, 1, 1, 1), "R-50": (3, 4, 6, 3), "R-101": (3, 4, 23, 3)}
+_DEPTHS = {
+    "R-14": (1, 1, 1, 1),
+    "R-50": (3, 4, 6, 3),
+    "R-101": (3, 4, 23, 3),
+    "R-152": (3, 8, 36, 3),
+}
+
+
+class LastStageBackbone(nn.Module):
+    def __init__(self, body: ResNet) -> None:
+        super().__init__()
+        self.body, self.out_channels = body, body.stage_channels[-1]
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        return self.body(images)[-1:]
 
 
 class PyramidBackbone(nn.Module):
-    def __init__(self, body: ResNet, out_channels: int) -> None:
+    """A `body` with four `stage_channels`, under P2 to P6, or under RetinaNet's P3 to P7."""
+
+    def __init__(self, cfg: Config, body: Any, retinanet: bool = False) -> None:
         super().__init__()
-        self.body, self.fpn = body, FPN(body.stage_channels, out_channels)
-        self.out_channels = out_channels
+        self.body, self.out_channels = body, cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS
+        c5_channels = body.stage_channels[-1] if cfg.MODEL.RETINANET.USE_C5 else None
+        self.fpn = FPN(
+            body.stage_channels,
+            self.out_channels,
+            P6P7(self.out_channels, c5_channels) if retinanet else Subsampled(),
+            first_stage=int(retinanet),
+            norm=group_norm_maker(cfg) if cfg.MODEL.FPN.USE_GN else None,
+            relu=cfg.MODEL.FPN.USE_RELU,
+        )
 
     def forward(self, images: Tensor) -> list[Tensor]:
         return self.fpn(self.body(images))
 
 
-def _build_resnet_fpn(blocks: Sequence[int], cfg: Config) -> nn.Module:
-    resnets = cfg.MODEL.RESNETS
-    body = ResNet(
-        blocks,
-        stem_channels=resnets.STEM_OUT_CHANNELS,
-        first_stage_channels=resnets.RES2_OUT_CHANNELS,
-        groups=resnets.NUM_GROUPS,
-        width_per_group=resnets.WIDTH_PER_GROUP,
-        stride_in_1x1=resnets.STRIDE_IN_1X1,
-        freeze_at=cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT,
-    )
-    return PyramidBackbone(body, resnets.BACKBONE_OUT_CHANNELS)
+def _build_resnet(blocks: Sequence[int], ending: str, cfg: Config) -> nn.Module:
+    if ending.startswith("FPN"):
+        return PyramidBackbone(cfg, ResNet(cfg, blocks), retinanet=ending != "FPN")
+    backbone = LastStageBackbone(ResNet(cfg, blocks[:3] if ending == "C4" else blocks))
+    if backbone.out_channels != cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS:
+        raise DetlibError(
+            f"MODEL.RESNETS.BACKBONE_OUT_CHANNELS must be {backbone.out_channels}, the channels "
+            f"of {cfg.MODEL.BACKBONE.CONV_BODY}'s last stage."
+        )
+    return backbone
 
 
-for _name, _blocks in _BLOCKS.items():
-    BACKBONES.register(f"{_name}-FPN", functools.partial(_build_resnet_fpn, _blocks))
+for _name, _blocks in _DEPTHS.items():
+    for _ending in ("C4", "C5", "FPN", "FPN-RETINANET"):
+        BACKBONES.register(f"{_name}-{_ending}", functools.partial(_build_resnet, _blocks, _ending))
 
 
 def build_backbone(cfg: Config) -> nn.Module:
-    return BACKBONES[cfg.MODEL.BACKBONE.CONV_BODY](cfg)
+    name = cfg.MODEL.BACKBONE.CONV_BODY
+    if name.startswith(timm_models.PREFIX):
+        body = TimmBody(
+            name.removeprefix(timm_models.PREFIX), cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT
+        )
+        return PyramidBackbone(cfg, body, cfg.MODEL.RETINANET_ON)
+    return BACKBONES[name](cfg)

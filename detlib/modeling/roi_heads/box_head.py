@@ -6,11 +6,11 @@ from torch.nn import functional as F
 
 from detlib import ops
 from detlib.modeling.box_coder import BoxCoder
-from detlib.modeling.roi_heads.pooler import flat_rois, pick
+from detlib.modeling.roi_heads.pooler import flat_rois, pick, unflatten
 from detlib.modeling.rpn.proposals import Proposals
 from detlib.modeling.sampler import Sampler, Samples
-from detlib.modeling.selection import all_finite, select_detections
-from detlib.structures import Detections, Targets
+from detlib.modeling.selection import Candidates, all_finite
+from detlib.structures import Targets
 
 
 class BoxHead(nn.Module):
@@ -22,13 +22,12 @@ class BoxHead(nn.Module):
         coder: BoxCoder,
         *,
         score_threshold: float,
-        nms_threshold: float,
-        limit: int,
+        class_agnostic: bool,
     ) -> None:
         super().__init__()
         self.feature_extractor, self.predictor = feature_extractor, predictor
         self.sampler, self.coder = sampler, coder
-        self.score_threshold, self.nms_threshold, self.limit = score_threshold, nms_threshold, limit
+        self.score_threshold, self.class_agnostic = score_threshold, class_agnostic
 
     def sample(self, proposals: Proposals, targets: Targets) -> Samples:
         """The objects' own boxes count as proposals too."""
@@ -44,14 +43,14 @@ class BoxHead(nn.Module):
         labels = pick(ops.take(targets.labels, samples.objects), rows) * positive
         objects = pick(ops.take(targets.boxes, samples.objects), rows)
         errors = F.cross_entropy(logits.float(), labels, reduction="none")
-        deltas = _class_deltas(deltas, labels[:, None])[:, 0]
+        deltas = self._class_deltas(deltas, labels[:, None])[:, 0]
         count = rois.valid.sum().clamp(min=1)
         return {
             "loss_classifier": ops.masked_sum(errors, rois.valid) / count,
             "loss_box_reg": self.coder.loss(deltas, rois.boxes, objects, positive) / count,
         }
 
-    def forward(self, features: list[Tensor], proposals: Proposals, sizes: Tensor) -> Detections:
+    def forward(self, features: list[Tensor], proposals: Proposals, sizes: Tensor) -> Candidates:
         rois, rows = flat_rois(proposals.boxes, proposals.valid)
         logits, deltas = self.predictor(self.feature_extractor(features, rois))
         finite = proposals.finite & all_finite(logits) & all_finite(deltas)
@@ -60,21 +59,18 @@ class BoxHead(nn.Module):
         count = min(logits.size(1) - 1, int(1 / max(self.score_threshold, 1e-6)))
         scores, classes = logits.float().softmax(1)[:, 1:].topk(count, dim=1, sorted=False)
         labels = classes + 1
-        scores = torch.where(rois.valid[:, None], scores, 0.0)
-        boxes = self.coder.decode(_class_deltas(deltas, labels), rois.boxes[:, None])
+        boxes = self.coder.decode(self._class_deltas(deltas, labels), rois.boxes[:, None])
 
-        batch, total = sizes.size(0), proposals.valid.numel()
-        return select_detections(
-            ops.clip_boxes(ops.scatter_rows(boxes, rows, total).view(batch, -1, 4), sizes),
-            ops.scatter_rows(scores, rows, total).view(batch, -1),
-            ops.scatter_rows(labels, rows, total).view(batch, -1),
+        valid = proposals.valid
+        return Candidates(
+            ops.clip_boxes(unflatten(boxes, rows, valid).flatten(1, 2), sizes),
+            unflatten(scores, rows, valid).flatten(1),
+            unflatten(labels, rows, valid).flatten(1),
             finite,
-            self.score_threshold,
-            self.nms_threshold,
-            self.limit,
         )
 
-
-def _class_deltas(deltas: Tensor, labels: Tensor) -> Tensor:
-    """[N, classes * 4] and [N, K] labels -> [N, K, 4]."""
-    return ops.take(deltas.reshape(deltas.size(0), deltas.size(1) // 4, 4), labels)
+    def _class_deltas(self, deltas: Tensor, labels: Tensor) -> Tensor:
+        """[N, classes * 4] and [N, K] labels -> [N, K, 4]."""
+        if self.class_agnostic:
+            return deltas[:, None, -4:].expand(-1, labels.size(1), -1)
+        return ops.take(deltas.reshape(deltas.size(0), deltas.size(1) // 4, 4), labels)

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from detlib import ops
 from detlib.modeling.registry import opts_in
-from detlib.modeling.roi_heads.pooler import flat_rois, pick
+from detlib.modeling.roi_heads.pooler import flat_rois, pick, unflatten
 from detlib.modeling.sampler import Samples
 from detlib.structures import Detections, Rois, Targets
 
@@ -22,9 +22,7 @@ class MaskHead(nn.Module):
         ranges = ops.take(targets.edge_ranges, samples.objects)
         return samples.positive & (ranges[..., 1] > ranges[..., 0])
 
-    def loss(
-        self, features: list[Tensor], samples: Samples, targets: Targets, size: int | None
-    ) -> Tensor:
+    def loss(self, features: list[Tensor], samples: Samples, targets: Targets, size: int) -> Tensor:
         rois, rows = flat_rois(samples.boxes, self.trains_on(samples, targets), size)
         labels = pick(ops.take(targets.labels, samples.objects), rows)
         logits = self._logits(features, rois, labels)
@@ -37,8 +35,7 @@ class MaskHead(nn.Module):
         """Probabilities, [B, D, M, M]."""
         rois, rows = flat_rois(detections.boxes, detections.valid)
         masks = self._logits(features, rois, pick(detections.labels, rows)).sigmoid()
-        masks = ops.scatter_rows(masks * rois.valid[:, None, None], rows, detections.valid.numel())
-        return masks.view(detections.valid.size(0), -1, masks.size(1), masks.size(2))
+        return unflatten(masks, rows, detections.valid)
 
     def _logits(self, features: list[Tensor], rois: Rois, labels: Tensor) -> Tensor:
         x = self.feature_extractor(features, rois)

@@ -1,34 +1,41 @@
 """The built-in mask feature extractors and predictors."""
 
+import functools
+
 import torch
 from torch import Tensor, nn
 
 from detlib import ops
 from detlib.config import Config
 from detlib.modeling.layers import Conv2d, initialise
+from detlib.modeling.norms import group_norm_maker
 from detlib.modeling.registry import ROI_MASK_FEATURE_EXTRACTORS, ROI_MASK_PREDICTOR
-from detlib.modeling.roi_heads.pooler import Pooler
-from detlib.structures import Rois
+from detlib.modeling.roi_heads.box_layers import Res5Extractor
+from detlib.modeling.roi_heads.conv_extractor import ConvExtractor
 
 
 @ROI_MASK_FEATURE_EXTRACTORS.register("MaskRCNNFPNFeatureExtractor")
-class MaskExtractor(nn.ModuleDict):
-    def __init__(self, cfg: Config, in_channels: int) -> None:
-        head = cfg.MODEL.ROI_MASK_HEAD
-        super().__init__({"pooler": Pooler.from_config(head)})
-        self.out_channels = in_channels
-        for number, channels in enumerate(head.CONV_LAYERS, 1):
-            conv = Conv2d(
-                self.out_channels, channels, 3, 1, head.DILATION, head.DILATION, relu=True
-            )
-            self[f"mask_fcn{number}"], self.out_channels = initialise(conv, "he"), channels
+def build_mask_extractor(cfg: Config, in_channels: int) -> nn.Module:
+    head = cfg.MODEL.ROI_MASK_HEAD
+    norm = group_norm_maker(cfg) if head.USE_GN else None
+    return ConvExtractor(head, in_channels, "mask_fcn", head.DILATION, norm)
 
-    def forward(self, features: list[Tensor], rois: Rois) -> Tensor:
-        x = self["pooler"](features, rois)
-        for layer in self.values():
-            if not hasattr(layer, "scales"):
-                x = layer(x)
-        return x
+
+ROI_MASK_FEATURE_EXTRACTORS.register(
+    "ResNet50Conv5ROIFeatureExtractor", functools.partial(Res5Extractor, section="ROI_MASK_HEAD")
+)
+
+
+@ROI_MASK_PREDICTOR.register("MaskRCNNConv1x1Predictor")
+class PointwiseMaskPredictor(nn.Module):
+    def __init__(self, cfg: Config, in_channels: int) -> None:
+        super().__init__()
+        self.mask_fcn_logits = initialise(
+            Conv2d(in_channels, cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES, 1), "he"
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.mask_fcn_logits(x)
 
 
 @ROI_MASK_PREDICTOR.register("MaskRCNNC4Predictor")

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from detlib import ops
 from detlib.config import Config
+from detlib.errors import DetlibError
 from detlib.structures import Rois
 
 
@@ -22,12 +23,25 @@ def pick(values: Tensor, rows: Tensor) -> Tensor:
     return values.flatten(0, 1).index_select(0, rows)
 
 
+def unflatten(values: Tensor, rows: Tensor, valid: Tensor) -> Tensor:
+    """The inverse of `pick`: [B, N, ...], zero where not `valid`."""
+    rest = list(values.shape[1:])
+    keep = pick(valid, rows).view([-1] + [1 for _ in rest])
+    return ops.scatter_rows(values * keep, rows, valid.numel()).view(list(valid.shape) + rest)
+
+
 class Pooler(nn.Module):
     """ROIAlign from the pyramid level that suits each box: [N, C, size, size]."""
 
-    def __init__(self, size: int, scales: Sequence[float], sampling_ratio: int) -> None:
+    def __init__(
+        self, output_size: int | Sequence[int], scales: Sequence[float], sampling_ratio: int
+    ) -> None:
         super().__init__()
-        self.size, self.scales, self.sampling_ratio = size, list(scales), sampling_ratio
+        sides = {output_size} if isinstance(output_size, int) else set(output_size)
+        if len(sides) != 1:
+            raise DetlibError(f"A Pooler's output is square, not {output_size}.")
+        self.size, self.sampling_ratio = sides.pop(), sampling_ratio
+        self.scales = [float(scale) for scale in scales]
 
     @classmethod
     def from_config(cls, head: Config) -> "Pooler":

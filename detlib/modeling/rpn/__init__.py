@@ -5,11 +5,14 @@ from detlib.modeling.registry import RPN_HEADS
 from detlib.modeling.rpn import head  # noqa: F401  (registers the built-in head)
 from detlib.modeling.rpn.anchors import AnchorGenerator
 from detlib.modeling.rpn.proposals import ProposalSelector
+from detlib.modeling.rpn.retinanet import RetinaNet
 from detlib.modeling.rpn.rpn import RPN
 from detlib.modeling.sampler import Sampler
 
 
-def build_rpn(cfg: Config, in_channels: int) -> RPN:
+def build_rpn(cfg: Config, in_channels: int) -> RPN | RetinaNet:
+    if cfg.MODEL.RETINANET_ON:
+        return RetinaNet(cfg, in_channels)
     rpn = cfg.MODEL.RPN
     anchors = AnchorGenerator(rpn.ANCHOR_SIZES, rpn.ASPECT_RATIOS, rpn.ANCHOR_STRIDE)
     selector = ProposalSelector(

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from detlib import ops
 from detlib.modeling.box_coder import BoxCoder
-from detlib.modeling.selection import all_finite
+from detlib.modeling.rpn.outputs import AnchorOutputs, best_of_each_level
 
 
 class Proposals(NamedTuple):
@@ -43,22 +43,11 @@ class ProposalSelector(nn.Module):
         self.shared_by_pairs = shared_by_pairs
         self.coder = BoxCoder((1, 1, 1, 1), beta=1 / 9)
 
-    def forward(
-        self, logits: list[Tensor], deltas: list[Tensor], anchors: list[Tensor], sizes: Tensor
-    ) -> Proposals:
-        """Each level gives [B, N] logits, [B, N, 4] deltas and [N, 4] anchors."""
+    def forward(self, outputs: AnchorOutputs, sizes: Tensor) -> Proposals:
         pre_nms, post_nms, limit = self.train_limits if self.training else self.test_limits
-        batch, levels = sizes.size(0), len(logits)
-        top_logits, top_deltas, top_anchors = [], [], []
-        for level in range(levels):
-            best, index = ops.top_scores(logits[level], pre_nms)
-            top_logits.append(best)
-            top_deltas.append(ops.take(deltas[level], index))
-            top_anchors.append(ops.take(anchors[level].expand(batch, -1, -1), index))
-        scores, moves = torch.cat(top_logits, 1).float(), torch.cat(top_deltas, 1)
-        # NaN sorts first, so the best of each level shows whether any is broken.
-        finite = all_finite(scores[:, ::pre_nms]) & all_finite(moves)
-        boxes = ops.clip_boxes(self.coder.decode(moves, torch.cat(top_anchors, 1)), sizes)
+        batch, levels = sizes.size(0), len(outputs.logits)
+        scores, _, deltas, anchors, finite = best_of_each_level(outputs, pre_nms, 1)
+        boxes = ops.clip_boxes(self.coder.decode(deltas, anchors), sizes)
         valid = (scores > float("-inf")) & (ops.box_sides(boxes) >= self.min_size).all(2)
 
         boxes, scores = boxes.view(-1, pre_nms, 4), scores.view(-1, pre_nms)

@@ -1,7 +1,5 @@
 """The region proposal network."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -9,17 +7,11 @@ from torch.nn import functional as F
 from detlib import ops
 from detlib.modeling.registry import opts_in
 from detlib.modeling.rpn.anchors import AnchorGenerator
+from detlib.modeling.rpn.outputs import AnchorOutputs, anchor_outputs
 from detlib.modeling.rpn.proposals import Proposals, ProposalSelector
 from detlib.modeling.sampler import Sampler
+from detlib.modeling.selection import Candidates
 from detlib.structures import Targets
-
-
-class AnchorOutputs(NamedTuple):
-    """A head's outputs for every anchor, by level."""
-
-    logits: list[Tensor]  # [B, N]
-    deltas: list[Tensor]  # [B, N, 4]
-    anchors: list[Tensor]  # [N, 4]
 
 
 class RPN(nn.Module):
@@ -36,24 +28,21 @@ class RPN(nn.Module):
         self.selector, self.sampler, self.straddle = selector, sampler, straddle
         self.head_takes_patches = opts_in(head, "forward_patches")
 
-    def forward(self, features: list[Tensor], sizes: Tensor) -> tuple[Proposals, AnchorOutputs]:
+    def forward(self, features: list[Tensor]) -> AnchorOutputs:
         if self._is_sparse(features):
             with torch.no_grad():
                 logits, deltas = self.head(features)
         else:
             logits, deltas = self.head(features)
-        outputs = AnchorOutputs(
-            [x.permute(0, 2, 3, 1).flatten(1) for x in logits],
-            [x.permute(0, 2, 3, 1).reshape(x.size(0), -1, 4) for x in deltas],
-            self.anchor_generator(features),
-        )
-        proposals = self.selector(
-            [x.detach() for x in outputs.logits],
-            [x.detach() for x in outputs.deltas],
-            outputs.anchors,
-            sizes,
-        )
-        return proposals, outputs
+        return anchor_outputs(logits, deltas, self.anchor_generator(features))
+
+    def propose(self, outputs: AnchorOutputs, sizes: Tensor) -> Proposals:
+        return self.selector(outputs, sizes)
+
+    def candidates(self, outputs: AnchorOutputs, sizes: Tensor) -> Candidates:
+        """The proposals as objects of one class."""
+        boxes, logits, valid, finite = self.propose(outputs, sizes)
+        return Candidates(boxes, logits.sigmoid(), valid.long(), finite)
 
     def losses(
         self, features: list[Tensor], outputs: AnchorOutputs, sizes: Tensor, targets: Targets

@@ -1,9 +1,7 @@
-"""A dataset in COCO's format."""
+"""Images with checked annotations: the dataset behind every built-in format."""
 
 import logging
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +10,15 @@ import torch
 
 from detlib.data.annotations import Annotations
 from detlib.data.image_folder import find_images
-from detlib.data.images import image_size, read_image
+from detlib.data.images import check_headers, read_image
 from detlib.errors import DetlibError, bullets
-from detlib.structures import BoxList, SegmentationMask
+from detlib.structures import BoxList, Keypoints, SegmentationMask
+from detlib.structures.keypoint import PERSON_NAMES, mirror_order
 
 logger = logging.getLogger(__name__)
 
 
-class COCODataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
+class LabelledImages(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
     """Items are (image, BoxList, index). Annotations and image headers are checked up front.
 
     Crowds and boxes without area are left out of the targets, but still count in evaluation.
@@ -27,28 +26,46 @@ class COCODataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
 
     def __init__(
         self,
-        ann_file: str | os.PathLike[str],
-        root: str | os.PathLike[str] | None = None,
-        remove_images_without_annotations: bool = False,
+        annotations: Annotations,
+        root: Path | None,
         transforms: Callable[[Any, BoxList], tuple[Any, BoxList]] | None = None,
     ) -> None:
-        self.annotations = data = Annotations(Path(ann_file))
+        self.annotations = data = annotations
         self.transforms = transforms
-        self.with_masks = True
-        self._paths = np.array(
-            find_images(data.path, Path(root) if root else None, data.file_names)
-        )
+        self.with_masks = self.with_keypoints = True
+        self._paths = np.array(find_images(data.path, root, data.file_names))
         self._check_images()
         data.raise_problems()
 
         corners = np.hstack([data.boxes[:, :2], data.boxes[:, :2] + data.boxes[:, 2:]])
         corners = corners.clip(0, np.tile(data.sizes[data.images], 2))
-        self._has_area = (corners[:, 2:] > corners[:, :2]).all(1)
-        self._trainable = self._has_area & ~data.crowds
+        self.has_area = (corners[:, 2:] > corners[:, :2]).all(1)
+        self.trainable: Any = self.has_area & ~data.crowds
         self.indices = np.arange(len(data.sizes))  # of each item among the file's images
-        if remove_images_without_annotations:
-            self.indices = np.unique(data.images[self._trainable])
-        self.use_classes(list(dict.fromkeys(category["name"] for category in data.categories)))
+        unnamed = PERSON_NAMES if data.num_keypoints == len(PERSON_NAMES) else ()
+        self.keypoint_names = data.names.keypoints or unnamed
+        self.use_classes(data.names.classes)
+
+    def keep_images_with(self, amounts: Any, least: int) -> None:
+        """Keep the images whose objects' `amounts` add up to `least` or more."""
+        totals = np.bincount(self.annotations.images, amounts, len(self.annotations.sizes))
+        self.indices = np.flatnonzero(totals >= least)
+
+    def use_keypoints(self, names: Sequence[str], count: int) -> None:
+        """Put the keypoints in the model's order, by name where both have names."""
+        data, own = self.annotations, self.keypoint_names
+        if not data.keypoints.size:
+            return
+        if data.num_keypoints != count or (
+            names and data.names.keypoints and sorted(names) != sorted(own)
+        ):
+            raise DetlibError(
+                f"{data.path} has the {data.num_keypoints} keypoints {own}, "
+                f"but the model has {count}: {tuple(names)}."
+            )
+        if names and data.names.keypoints and tuple(names) != own:
+            data.keypoints = data.keypoints[:, [own.index(name) for name in names]]
+        self.keypoint_names = tuple(names) or own
 
     def use_classes(self, classes: Sequence[str]) -> None:
         """Number the labels by their names' places in `classes`, from 1."""
@@ -77,9 +94,18 @@ class COCODataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
     def report_training_gaps(self) -> None:
         """Log the objects that training leaves out, or trains without a mask."""
         data = self.annotations
-        gaps = {"have no area inside their image, and are left out": ~self._has_area & ~data.crowds}
-        if self.with_masks and data.masks.present.any():
-            gaps["have no mask, and train their box only"] = self._trainable & ~data.masks.present
+        gaps = {"have no area inside their image, and are left out": ~self.has_area & ~data.crowds}
+        if self.with_masks and data.masks.any:
+            gaps["have no mask, and train their box only"] = self.trainable & ~data.masks.present
+        if (
+            self.with_keypoints
+            and data.keypoints.size
+            and mirror_order(self.keypoint_names) is None
+        ):
+            logger.info(
+                "%s: no keypoint names pair up as left and right, so its images are not flipped",
+                data.path,
+            )
         for reason, affected in gaps.items():
             if affected.any():
                 names = [data.describe(index) for index in np.flatnonzero(affected)]
@@ -101,12 +127,16 @@ class COCODataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
         size = tuple(data.sizes[position].tolist())
         image = read_image(Path(self._paths[position]), size)
         objects = data.objects(position)
-        objects = objects[self._trainable[objects]]
+        objects = objects[self.trainable[objects]]
         target = BoxList(data.boxes[objects], size, "xywh").convert("xyxy")
         target.add_field("labels", torch.from_numpy(self.labels[objects]))
-        if self.with_masks:
+        if self.with_masks and data.masks.any:
             outlines = [data.masks.edges(i) for i in objects]
             target.add_field("masks", SegmentationMask.from_outlines(outlines, size))
+        if self.with_keypoints and data.keypoints.size:
+            target.add_field(
+                "keypoints", Keypoints(data.keypoints[objects], size, self.keypoint_names)
+            )
         target = target.clip_to_image(remove_empty=False)
         if self.transforms is not None:
             image, target = self.transforms(image, target)
@@ -114,21 +144,11 @@ class COCODataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
 
     def _check_images(self) -> None:
         data = self.annotations
-
-        def check(positions: Any) -> list[str]:
-            problems = []
-            for position in positions:
-                width, height = data.sizes[position].tolist()
-                try:
-                    stated = (width, height) if width and height else None
-                    data.sizes[position] = image_size(Path(self._paths[position]), stated)
-                except DetlibError as error:
-                    problems.append(str(error))
-            return problems
-
-        with ThreadPoolExecutor(8) as pool:  # for disks and network folders that are slow to answer
-            for problems in pool.map(check, np.array_split(np.arange(len(data.sizes)), 64)):
-                data.problems += problems
+        for position, result in enumerate(check_headers(self._paths.tolist(), data.sizes.tolist())):
+            if isinstance(result, str):
+                data.problems.append(result)
+            else:
+                data.sizes[position] = result
         rle_sizes = data.masks.rle_sizes
         for index in np.flatnonzero(
             rle_sizes.any(1) & (rle_sizes != data.sizes[data.images]).any(1)

@@ -1,0 +1,23 @@
+# Region proposals alone, ResNet-50 with FPN, on COCO: 90,000 steps of 16 images.
+MODEL:
+  WEIGHT: hf://timm/resnet50.tv_in1k
+  RPN_ONLY: True
+  BACKBONE:
+    CONV_BODY: R-50-FPN
+  RESNETS:
+    BACKBONE_OUT_CHANNELS: 256
+  RPN:
+    USE_FPN: True
+    ANCHOR_STRIDE: (4, 8, 16, 32, 64)
+    PRE_NMS_TOP_N_TEST: 1000
+    POST_NMS_TOP_N_TEST: 2000
+DATASETS:
+  TRAIN: (coco_2017_train,)
+  TEST: (coco_2017_val,)
+DATALOADER:
+  SIZE_DIVISIBILITY: 32
+SOLVER:
+  BASE_LR: 0.02
+  WEIGHT_DECAY: 0.0001
+  STEPS: (60000, 80000)
+  MAX_ITER: 90000

@@ -1,0 +1,79 @@
+"""Settling the classes and keypoints: from the config, the data or the checkpoint."""
+
+from detlib.config.catalog import locate_dataset
+from detlib.config.formats.coco import Names
+from detlib.config.node import Config
+from detlib.config.weights import WeightsFile
+from detlib.errors import DetlibError
+
+_COCO_CLASSES = 81
+_COCO_KEYPOINTS = 17
+
+
+def num_classes(cfg: Config) -> int:
+    """With the background."""
+    return cfg.MODEL["RETINANET" if cfg.MODEL.RETINANET_ON else "ROI_BOX_HEAD"].NUM_CLASSES
+
+
+def settle_classes(cfg: Config, weights: WeightsFile | None) -> None:
+    model, recorded = cfg.MODEL, weights.classes if weights else ()
+    names, origin = model.CLASS_NAMES, "MODEL.CLASS_NAMES"
+    if not names:
+        names, origin = _names_on_disk(cfg, cfg.DATASETS.TRAIN).classes, "the training data"
+        if recorded and (not names or set(names) == set(recorded)):
+            names, origin = recorded, "the checkpoint"
+    if not names:
+        names, origin = _names_on_disk(cfg, cfg.DATASETS.TEST[:1]).classes, "the test data"
+
+    section = "RETINANET" if model.RETINANET_ON else "ROI_BOX_HEAD"
+    count = model[section].NUM_CLASSES
+    if names and count not in (0, len(names) + 1):
+        raise DetlibError(
+            f"MODEL.{section}.NUM_CLASSES is {count}, but {origin} has {len(names)} classes, "
+            f"which makes {len(names) + 1} with the background. "
+            "Leave NUM_CLASSES unset to have it follow the data."
+        )
+    if count == 1:
+        raise DetlibError("NUM_CLASSES counts the background, so it must be at least 2.")
+    model.CLASS_NAMES = names
+    model[section].NUM_CLASSES = len(names) + 1 if names else count or _count_in(cfg, weights)
+    if model.KEYPOINT_ON:
+        _settle_keypoints(cfg, weights)
+
+
+def _count_in(cfg: Config, weights: WeightsFile | None) -> int:
+    retinanet = cfg.MODEL.RETINANET
+    for key, tensor in weights.tensors.items() if weights else ():
+        if cfg.MODEL.RETINANET_ON and key.endswith("cls_logits.weight"):
+            return len(tensor) // (len(retinanet.ASPECT_RATIOS) * retinanet.SCALES_PER_OCTAVE) + 1
+        if key.endswith("cls_score.weight"):
+            return len(tensor)
+    return _COCO_CLASSES
+
+
+def _settle_keypoints(cfg: Config, weights: WeightsFile | None) -> None:
+    head = cfg.MODEL.ROI_KEYPOINT_HEAD
+    names = cfg.MODEL.KEYPOINT_NAMES = (
+        cfg.MODEL.KEYPOINT_NAMES
+        or _names_on_disk(cfg, cfg.DATASETS.TRAIN).keypoints
+        or tuple(weights.config.get("MODEL.KEYPOINT_NAMES", ()) if weights else ())
+        or _names_on_disk(cfg, cfg.DATASETS.TEST[:1]).keypoints
+    )
+    if names and head.NUM_CLASSES not in (_COCO_KEYPOINTS, len(names)):
+        raise DetlibError(
+            f"MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES is {head.NUM_CLASSES}, "
+            f"but the data has {len(names)} keypoints."
+        )
+    head.NUM_CLASSES = len(names) or head.NUM_CLASSES
+    if len(cfg.TEST.KEYPOINT_SIGMAS) not in (0, head.NUM_CLASSES):
+        raise DetlibError(
+            f"TEST.KEYPOINT_SIGMAS needs a value for each of the {head.NUM_CLASSES} keypoints."
+        )
+
+
+def _names_on_disk(cfg: Config, entries: tuple[str, ...]) -> Names:
+    found = [names for entry in entries if (names := locate_dataset(cfg, entry).names())]
+    if len(found) < len(entries):
+        return Names((), ())
+    classes = dict.fromkeys(name for names in found for name in names.classes)
+    return Names(tuple(classes), next((names.keypoints for names in found if names.keypoints), ()))
