@@ -14,6 +14,28 @@ class NonFiniteError(DetlibError):
     """The network produced NaN or infinity."""
 
 
+class DataProblems(DetlibError):
+    """Everything that is wrong with some datasets, by dataset."""
+
+    def __init__(self, problems: dict[str, list[str]], complete: bool = False) -> None:
+        super().__init__(problems, complete)
+        self.problems, self.complete = problems, complete
+
+    def __str__(self) -> str:
+        parts = []
+        for source, found in self.problems.items():
+            listed = bullets(found, len(found) if self.complete else _PROBLEMS_SHOWN)
+            parts.append(f"{source} has {len(found)} problem{'s' * (len(found) > 1)}:{listed}")
+        cut = not self.complete and max(map(len, self.problems.values())) > _PROBLEMS_SHOWN
+        return "\n".join(parts + ["`detlib check-data` lists them all."] * cut)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for it on a GPU, and only these words on a CPU."""
+    words = ("out of memory", "can't allocate memory")
+    return isinstance(error, MemoryError) or any(part in str(error) for part in words)
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A "Did you mean" sentence with a leading space, or nothing if no name is close."""
     by_lower = {candidate.lower(): candidate for candidate in known}
@@ -21,11 +43,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lower[close[0]]}?" if close else ""
 
 
-def bullets(items: Sequence[str]) -> str:
+def bullets(items: Sequence[str], shown: int = _PROBLEMS_SHOWN) -> str:
     """An indented list for a message, cut short when it is long."""
-    lines = [f"\n  - {item}" for item in items[:_PROBLEMS_SHOWN]]
-    if len(items) > _PROBLEMS_SHOWN:
-        lines.append(f"\n  ... and {len(items) - _PROBLEMS_SHOWN} more")
+    lines = [f"\n  - {item}" for item in items[:shown]]
+    if len(items) > shown:
+        lines.append(f"\n  ... and {len(items) - shown} more")
     return "".join(lines)
 
 

@@ -12,6 +12,15 @@ from detlib.errors import DetlibError
 
 
 @contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names the file in an error, which the system's own does not."""
+    try:
+        yield
+    except OSError as error:
+        raise DetlibError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+@contextlib.contextmanager
 def atomic_write(path: Path, shared: bool = False) -> Iterator[IO[bytes]]:
     """A binary file that replaces `path` only once it is whole and on the disk.
 
@@ -19,14 +28,13 @@ def atomic_write(path: Path, shared: bool = False) -> Iterator[IO[bytes]]:
     """
     partial = path.with_name(f".{uuid.uuid4().hex if shared else path.name}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise DetlibError(f"Cannot write {path}: {error.strerror or error}.") from error
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

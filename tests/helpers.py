@@ -5,9 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from pycocotools import mask as coco_mask
 
+from detlib import engine
+from detlib.cli import main
 from detlib.config import resolve
-from detlib.data.build import open_datasets, training_loader
+from detlib.data.build import training_loader
+from detlib.data.opening import open_datasets
 from detlib.engine import load_config
 from detlib.structures import map_tensors
 
@@ -67,6 +71,17 @@ def run_tool(name, *arguments, **options):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
 
 
+def run(*arguments):
+    """A command's exit status, in this process."""
+    return main([str(argument) for argument in arguments])
+
+
+def train(cfg, values=None):
+    cfg = changed(cfg, values or {})
+    engine.train(cfg, skip_test=True)
+    return Path(cfg.OUTPUT_DIR)
+
+
 def read_json(path):
     return json.loads(Path(path).read_text())
 
@@ -95,3 +110,21 @@ def assert_identical(actual, expected):
 def random_boxes(*shape, extent=100.0, largest=40.0):
     corners = torch.rand(*shape, 2) * extent
     return torch.cat([corners, corners + torch.rand(*shape, 2) * largest], -1)
+
+
+def perfect_results(dataset, shift=0.0):
+    data, results = dataset.annotations, {}
+    for image in range(len(dataset)):
+        width, height = data.sizes[image].tolist()
+        results[image] = {"bbox": [], "segm": []}
+        for index in data.objects(image):
+            if data.crowds[index]:
+                continue
+            row = {"category_id": int(dataset.labels[index]), "score": 1 - int(index) / 1e4}
+            results[image]["bbox"].append({**row, "bbox": (data.boxes[index] + shift).tolist()})
+            if data.masks.present[index]:
+                rle = coco_mask.frPyObjects(data.masks.coco(index), height, width)
+                rle = coco_mask.merge(rle) if isinstance(rle, list) else rle
+                rle = {**rle, "counts": rle["counts"].decode()}
+                results[image]["segm"].append({**row, "segmentation": rle})
+    return results

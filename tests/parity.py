@@ -8,8 +8,8 @@ from detlib.checkpoint import load_weights
 from detlib.config import resolve
 from detlib.config.weights import read_weights
 from detlib.data import build_transforms
-from detlib.data.build import open_datasets
 from detlib.data.images import to_tensor
+from detlib.data.opening import open_datasets
 from detlib.engine import load_config
 from detlib.modeling import build_detection_model
 

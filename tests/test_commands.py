@@ -3,13 +3,7 @@ import shutil
 import pytest
 import torch
 
-from detlib.cli import main
-
-from helpers import ROOT, read_json, run_tool, tiny_arguments
-
-
-def run(*arguments):
-    return main([str(argument) for argument in arguments])
+from helpers import ROOT, read_json, run, run_tool, tiny_arguments
 
 
 def test_the_scripts_train_then_test_in_the_recorded_precision(shapes, tmp_path):

@@ -10,8 +10,9 @@ from pycocotools import mask as coco_mask
 
 from detlib.config import resolve
 from detlib.data import COCODataset, make_data_loader
-from detlib.data.build import inference_loader, open_datasets
+from detlib.data.build import inference_loader
 from detlib.data.images import read_image, to_tensor
+from detlib.data.opening import open_datasets
 from detlib.data.sampling import aspect_buckets, training_batches
 from detlib.data.transforms import resize
 from detlib.errors import DetlibError

@@ -3,7 +3,6 @@ import io
 
 import pytest
 import torch
-from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -14,7 +13,7 @@ from detlib.errors import DetlibError
 from detlib.evaluation import check_expected_results, evaluate, image_results
 from detlib.structures import BoxList
 
-from helpers import changed, edited, random_boxes, read_json
+from helpers import changed, edited, perfect_results, random_boxes, read_json
 
 CFG = default_config()
 
@@ -24,24 +23,6 @@ def _evaluator(request, monkeypatch):
     """Every test here holds for both."""
     fast = pytest.importorskip("hotcoco") if request.param == "hotcoco" else None
     monkeypatch.setattr("detlib.evaluation.coco.hotcoco", fast)
-
-
-def perfect_results(dataset, shift=0.0):
-    data, results = dataset.annotations, {}
-    for image in range(len(dataset)):
-        width, height = data.sizes[image].tolist()
-        results[image] = {"bbox": [], "segm": []}
-        for index in data.objects(image):
-            if data.crowds[index]:
-                continue
-            row = {"category_id": int(dataset.labels[index]), "score": 1 - index / 1e4}
-            results[image]["bbox"].append({**row, "bbox": (data.boxes[index] + shift).tolist()})
-            if data.masks.present[index]:
-                rle = coco_mask.frPyObjects(data.masks.coco(index), height, width)
-                rle = coco_mask.merge(rle) if isinstance(rle, list) else rle
-                rle = {**rle, "counts": rle["counts"].decode()}
-                results[image]["segm"].append({**row, "segmentation": rle})
-    return results
 
 
 def test_a_hand_made_file_scores_perfect_predictions_perfectly(shapes, tmp_path):

@@ -119,6 +119,7 @@ def test_timm_backbones_take_their_weights_and_train(cfg, name):
     cfg = changed(
         cfg, {"MODEL.BACKBONE.CONV_BODY": f"timm/{name}", "MODEL.WEIGHT": "w.safetensors"}
     )
+    cfg = changed(cfg, {"MODEL.BACKBONE.FREEZE_CONV_BODY_AT": 2})
     model = build_detection_model(cfg).eval()
     DetectronCheckpointer(cfg, model).load("w.safetensors")
     if "resnet" in name:

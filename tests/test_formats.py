@@ -9,7 +9,7 @@ from PIL import Image
 
 from detlib import engine
 from detlib.data import PascalVOCDataset
-from detlib.data.build import open_datasets
+from detlib.data.opening import open_datasets
 from detlib.errors import DetlibError
 from detlib.evaluation.proposals import proposal_recall
 from detlib.evaluation.voc import voc_scores

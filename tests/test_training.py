@@ -21,14 +21,10 @@ from helpers import (
     logged_rows,
     read_json,
     saved,
+    tiny_arguments,
+    train,
     training_batches,
 )
-
-
-def train(cfg, values=None):
-    cfg = changed(cfg, values or {})
-    engine.train(cfg, skip_test=True)
-    return Path(cfg.OUTPUT_DIR)
 
 
 def test_a_run_writes_its_files(cfg):
@@ -58,7 +54,13 @@ def test_a_run_writes_its_files(cfg):
 
 
 @pytest.mark.parametrize(
-    "values", [{}, {"SOLVER.ACCUMULATE_STEPS": 2, "DATALOADER.NUM_WORKERS": 2}]
+    "values",
+    [
+        {},
+        {"SOLVER.ACCUMULATE_STEPS": 2, "DATALOADER.NUM_WORKERS": 2},
+        {"SOLVER.OPTIMIZER": "AdamW", "SOLVER.BASE_LR": 1e-3, "INPUT.ZOOM_TRAIN": (0.5, 2)},
+        {"SOLVER.OPTIMIZER": "AdamW", "SOLVER.BASE_LR": 1e-3, "DTYPE": "half"},
+    ],
 )
 def test_ten_steps_a_restart_and_ten_more_equal_twenty(cfg, values):
     cfg = changed(cfg, {"SOLVER.STEPS": (15,), "INPUT.MIN_SIZE_TRAIN": (48, 64), **values})
@@ -138,6 +140,8 @@ def test_fine_tuning_starts_at_step_zero_and_renews_only_other_classes(
         ({"SOLVER.MAX_ITER": 9, "MODEL.WEIGHT": "other.pth"}, "already holds a run"),
         ({"SOLVER.MAX_ITER": 9, "MODEL.ROI_BOX_HEAD.MLP_HEAD_DIM": 8}, "does not fit"),
         ({"SOLVER.MAX_ITER": 9, "MODEL.MASK_ON": False}, "already holds a run"),
+        ({"SOLVER.MAX_ITER": 9, "MODEL.RPN.ASPECT_RATIOS": 2}, "already holds a run"),
+        ({"SOLVER.MAX_ITER": 9, "SOLVER.OPTIMIZER": "AdamW"}, "cannot be resumed with AdamW"),
     ],
 )
 def test_another_run_in_a_used_folder_is_refused(cfg, values, message):
@@ -182,16 +186,17 @@ def test_a_cut_off_image_is_named_and_progress_saved(cfg, shapes, tmp_path):
     assert len(list(Path(cfg.OUTPUT_DIR).glob("model_0*.pth"))) == 1
 
 
-def test_masks_on_needs_masks(cfg, shapes, tmp_path):
+def test_a_head_without_labels_is_left_out(cfg, shapes, tmp_path, caplog):
     data = edited(
         shapes, tmp_path, lambda d: [row.update(segmentation=[]) for row in d["annotations"]]
     )
     with pytest.raises(DetlibError, match="Set MODEL.MASK_ON False"):
-        train(cfg, {"DATASETS.TRAIN": data})
-    assert (
-        "loss_mask"
-        not in logged_rows(train(cfg, {"DATASETS.TRAIN": data, "MODEL.MASK_ON": False}))[0]
-    )
+        train(cfg, {"DATASETS.TRAIN": data, "MODEL.CLASS_NAMES": ["disc", "triangle", "star"]})
+    folder = train(cfg, {"DATASETS.TRAIN": data})
+    assert "no masks, so the model gets no head" in caplog.text
+    assert "loss_mask" not in logged_rows(folder)[0]
+    scores = engine.test(folder / "model_final.pth", "demo_shapes.yaml", tiny_arguments(data, "t"))
+    assert list(scores["edited"]["per_class"]) == ["bbox"]
 
 
 def test_the_log_says_when_the_model_waits_for_data(cfg, monkeypatch, caplog):

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from detlib.config import Config
-from detlib.data.build import image_sizes, open_datasets, training_loader, with_classes
+from detlib.data.build import image_sizes, training_loader
 from detlib.data.loader import Batch, Loader, on_device
+from detlib.data.opening import open_datasets, with_classes
 from detlib.errors import DetlibError
 
 

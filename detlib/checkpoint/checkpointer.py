@@ -36,8 +36,13 @@ def last_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
             return path
     raise DetlibError(
         f"{pointer} names {written!r}, which does not exist. Put a checkpoint's name in it, or "
-        "delete it to start again."
+        "choose a new OUTPUT_DIR."
     )
+
+
+def periodic_checkpoints(folder: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(folder.glob(f"model_{'[0-9]' * 7}.pth"))
 
 
 class DetectronCheckpointer:
@@ -62,9 +67,21 @@ class DetectronCheckpointer:
         self._precision: dict[str, Any] = {}
 
     def save(self, name: str, **extra: Any) -> None:
-        """Write `name`.pth, and only then point `last_checkpoint` at it."""
+        """Write `name`.pth, and only then point `last_checkpoint` at it and drop old ones."""
+        if self.optimizer is not None:
+            extra["optimizer"] = optimizer_state(self.optimizer, self.model)
+        if path := self.save_weights(name, **extra):
+            write_text(path.with_name(_POINTER), str(path))
+            if keep := self.cfg.SOLVER.KEEP_CHECKPOINTS:
+                # Higher numbers are from before a user pointed the run back; never ours to drop.
+                older = [p for p in periodic_checkpoints(path.parent) if p.name <= path.name]
+                for old in older[:-keep]:
+                    old.unlink()
+
+    def save_weights(self, name: str, **extra: Any) -> Path | None:
+        """Write `name`.pth with all that testing needs. A run does not resume from it."""
         if not self.save_dir or self.save_to_disk is False:
-            return
+            return None
         weights = self.strategy.model_state() if self.strategy else self.model.state_dict()
         contents = {
             "format_version": FORMAT_VERSION,
@@ -75,8 +92,6 @@ class DetectronCheckpointer:
             "iteration": self.scheduler.last_epoch if self.scheduler else 0,
             **extra,
         }
-        if self.optimizer is not None:
-            contents["optimizer"] = optimizer_state(self.optimizer, self.model)
         contents = map_tensors(_for_disk, contents)
         path = Path(self.save_dir) / f"{name}.pth"
         for key, tensor in contents["model"].items():
@@ -87,8 +102,8 @@ class DetectronCheckpointer:
                 torch.save(contents, file)
             except RuntimeError as error:  # torch's zip writer hides a failed write behind this
                 raise error.__context__ or error from None
-        write_text(path.with_name(_POINTER), str(path))
         logger.info("Saved %s", path)
+        return path
 
     def load(
         self, f: str | os.PathLike[str] | None = None, use_latest: bool = True

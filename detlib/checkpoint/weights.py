@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from torch import nn
 
@@ -16,18 +16,23 @@ _OPTIONAL = re.compile(r"\.cell_anchors\.|num_batches_tracked$")
 _STAGE = re.compile(r"layer\d+")
 
 
-def match_key(key: str, available: Collection[str]) -> str | None:
-    """The longest dotted suffix of a model's key that the file has.
+def _spelling(key: str) -> str:
+    """timm writes `stages.0` as `stages_0` in a model that returns feature maps."""
+    return key.replace("_", ".")
+
+
+def _match_key(key: str, available: Mapping[str, str]) -> str | None:
+    """The longest dotted suffix of a model's key among a file's, which go by their `_spelling`.
 
     A suffix never starts inside a ResNet stage: `conv1.weight` fills the stem and no block.
     """
     parts = key.split(".")
-    if ".conv2.conv." in key and key not in available:  # deformable, from an ordinary backbone
-        if plain := match_key(key.replace(".conv2.conv.", ".conv2."), available):
+    if ".conv2.conv." in key and _spelling(key) not in available:  # deformable, from ordinary
+        if plain := _match_key(key.replace(".conv2.conv.", ".conv2."), available):
             return plain
     for start in range(max(1, len(parts) - 1)):
-        if (suffix := ".".join(parts[start:])) in available:
-            return suffix
+        if source := available.get(_spelling(".".join(parts[start:]))):
+            return source
         if _STAGE.fullmatch(parts[start]):
             break
     return None
@@ -43,9 +48,8 @@ def load_weights(
     do not fit or there are `new_classes`.
     """
     state = model.state_dict()
-    # timm spells `stages.0` as `stages_0` in a model that returns feature maps.
-    dotted = {key.replace("_", "."): key for key in weights.tensors}
-    sources = {key: dotted.get(match_key(key.replace("_", "."), dotted) or "") for key in state}
+    available = {_spelling(key): key for key in weights.tensors}
+    sources = {key: _match_key(key, available) for key in state}
     one_stage = any(".cls_tower." in key for key in state)
     anchors = {key for key in state if ".cell_anchors." in key}  # they come from the config
     loaded, missing, renewed, misfits = {}, [], [], []

@@ -6,13 +6,14 @@ import sys
 from collections.abc import Sequence
 
 from detlib.cli.parser import parse
-from detlib.errors import DetlibError, Interrupted
+from detlib.errors import DetlibError, Interrupted, is_out_of_memory
 
 _OUT_OF_MEMORY = (
     "Out of memory. In training, raise SOLVER.ACCUMULATE_STEPS, which keeps the batch and the "
     "results. In testing, lower TEST.IMS_PER_BATCH. A 16-bit DTYPE, smaller INPUT sizes and "
     "MODEL.CUDA_GRAPHS False also save memory."
 )
+_WORKER_DIED = "If the machine ran out of memory, lower DATALOADER.NUM_WORKERS."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,10 +39,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (DetlibError, OSError) as error:
         return _fail(f"error: {error}")
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError) or any(
-            words in str(error) for words in ("out of memory", "can't allocate memory")
-        ):
+        if is_out_of_memory(error):
             return _fail(f"error: {_OUT_OF_MEMORY}")
+        if str(error).startswith("DataLoader worker"):
+            return _fail(f"error: {str(error).strip()} {_WORKER_DIED}")
         raise
     finally:
         logger.removeHandler(handler)

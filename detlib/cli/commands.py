@@ -20,6 +20,15 @@ def predict(arguments: Namespace) -> None:
     predict_files(predictor, arguments.input, arguments.output, arguments.min_score)
 
 
+def check_data(arguments: Namespace) -> None:
+    from detlib.engine.data_check import check_data
+
+    cfg = engine.load_config(arguments.config_file, arguments.overrides)
+    if paths := arguments.datasets:
+        cfg.set_values({"DATASETS.TRAIN": paths[:1], "DATASETS.TEST": paths[1:]})
+    check_data(cfg, arguments.output, arguments.samples)
+
+
 def export(arguments: Namespace) -> None:
     from detlib.export import export
 

@@ -11,7 +11,9 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, purpose: str, config: bool | None) -> argparse.ArgumentParser:
+    def command(
+        name: str, purpose: str, config: bool | None, datasets: bool = False
+    ) -> argparse.ArgumentParser:
         """`config`: whether a config file is required; None if there is no such argument."""
         sub = commands.add_parser(name, help=purpose, description=purpose)
         if config is not None:
@@ -20,6 +22,10 @@ def build_parser() -> argparse.ArgumentParser:
                 metavar="F",
                 required=config,
                 help="a YAML file, or the name of a shipped one",
+            )
+        if datasets:
+            sub.add_argument(
+                "datasets", nargs="*", metavar="DATASET", help="the training set, then test sets"
             )
         sub.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="config overrides")
         return sub
@@ -43,6 +49,10 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="S",
         help="the least that is drawn; default 0.5",
     )
+
+    check = command("check-data", "List a dataset's problems, and draw its labels.", False, True)
+    check.add_argument("--output", type=Path, default=Path("data_check"), metavar="DIR")
+    check.add_argument("--samples", type=int, default=8, metavar="N", help="pictures; default 8")
 
     export = command("export", "Write a model for serving, checked against the eager one.", False)
     export.add_argument("--ckpt", metavar="F", required=True)

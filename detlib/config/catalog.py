@@ -206,9 +206,17 @@ def _only_json_in(folder: Path) -> Path:
     return files[0]
 
 
-def dataset_names(cfg: Config) -> list[str]:
-    """A distinct folder name for each test set: files that share a name add their folder's."""
-    specs = [locate_dataset(cfg, entry) for entry in cfg.DATASETS.TEST]
+def holds_out(cfg: Config) -> bool:
+    return not cfg.DATASETS.TEST and cfg.DATASETS.HOLD_OUT > 0
+
+
+def dataset_entries(cfg: Config, is_train: bool) -> tuple[str, ...]:
+    return cfg.DATASETS.TRAIN if is_train or holds_out(cfg) else cfg.DATASETS.TEST
+
+
+def dataset_names(cfg: Config, is_train: bool = False) -> list[str]:
+    """A distinct folder name for each dataset: files that share a name add their folder's."""
+    specs = [locate_dataset(cfg, entry) for entry in dataset_entries(cfg, is_train)]
     plain = [spec.name for spec in specs]
     names: list[str] = []
     for spec in specs:

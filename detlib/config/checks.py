@@ -11,11 +11,12 @@ from detlib.errors import DetlibError, bullets
 # Space-separated key patterns, the test for each value (or each item of one), and its wording.
 _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     (
-        "*.IMS_PER_BATCH *.ACCUMULATE_STEPS *.LOG_PERIOD *.MAX_ITER INPUT.M*_SIZE_* *_TOP_N* "
+        "*.IMS_PER_BATCH *.ACCUMULATE_STEPS *.LOG_PERIOD *.MIN_ITER INPUT.M*_SIZE_* *_TOP_N* "
         "*.BATCH_SIZE_PER_IMAGE *.DETECTIONS_PER_IMG *RESOLUTION *.POOLER_SCALES *_CHANNELS "
         "*.ANCHOR_STRIDE* *.ASPECT_RATIOS *.PIXEL_STD *.BBOX_REG_WEIGHTS *_HEAD_DIM *DILATION "
         "*.CONV_LAYERS *.RESNETS.NUM_GROUPS *.WIDTH_PER_GROUP *.DEFORMABLE_GROUPS *OCTAVE "
-        "*.BBOX_AUG.SCALES *.BBOX_AUG.MAX_SIZE *.KEYPOINT_SIGMAS *KEYPOINT_HEAD.NUM_CLASSES",
+        "*.BBOX_AUG.SCALES *.BBOX_AUG.MAX_SIZE *.KEYPOINT_SIGMAS *KEYPOINT_HEAD.NUM_CLASSES "
+        "SOLVER.EPOCHS INPUT.ZOOM_TRAIN",
         lambda value: value > 0,
         "above 0",
     ),
@@ -23,16 +24,30 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "SEED SOLVER.BASE_LR SOLVER.BIAS_LR_FACTOR SOLVER.WEIGHT_DECAY* SOLVER.CLIP_GRAD_NORM "
         "SOLVER.*_PERIOD SOLVER.WARMUP_ITERS SOLVER.STEPS SOLVER.GAMMA *.NUM_WORKERS "
         "*.SIZE_DIVISIBILITY *.NUM_CLASSES *_SAMPLING_RATIO *.FREEZE_CONV_BODY_AT "
-        "INPUT.BRIGHTNESS INPUT.CONTRAST INPUT.SATURATION",
+        "INPUT.BRIGHTNESS INPUT.CONTRAST INPUT.SATURATION *.BBOX_REG_BETA SOLVER.MAX_ITER "
+        "SOLVER.KEEP_CHECKPOINTS SOLVER.VALIDATIONS",
         lambda value: value >= 0,
         "0 or more",
     ),
     (
-        "*_IOU_THRESHOLD *.POSITIVE_FRACTION *_FLIP_PROB_TRAIN *.SCORE_THRESH SOLVER.MOMENTUM "
+        "*_IOU_THRESHOLD *.POSITIVE_FRACTION *_FLIP_PROB_TRAIN *.SCORE_THRESH "
         "*.POSTPROCESS_MASKS_THRESHOLD SOLVER.WARMUP_FACTOR *.INFERENCE_TH *.LOSS_ALPHA",
         lambda value: 0 <= value <= 1,
         "from 0 to 1",
     ),
+    ("SOLVER.MOMENTUM DATASETS.HOLD_OUT", lambda value: 0 <= value < 1, "from 0 to below 1"),
+    (
+        "INPUT.M*_SIZE_* *.BBOX_AUG.SCALES *.BBOX_AUG.MAX_SIZE *.SIZE_DIVISIBILITY *.IMS_PER_BATCH",
+        lambda value: value <= 16_384,
+        "at most 16,384",
+    ),
+    (
+        "*_TOP_N* *.BATCH_SIZE_PER_IMAGE *.DETECTIONS_PER_IMG *.NUM_CLASSES",
+        lambda value: value <= 100_000,
+        "at most 100,000",
+    ),
+    ("SOLVER.OPTIMIZER", lambda value: value.lower() in ("sgd", "adamw"), "SGD or AdamW"),
+    ("SOLVER.DECAY", lambda value: value in ("steps", "cosine"), "steps or cosine"),
     ("*.PRIOR_PROB", lambda value: 0 < value < 1, "between 0 and 1"),
     ("INPUT.HUE", lambda value: 0 <= value <= 0.5, "from 0 to 0.5"),
     ("SOLVER.WARMUP_METHOD", lambda value: value in ("linear", "constant"), "linear or constant"),
@@ -41,6 +56,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
 _LENGTHS = {
     "INPUT.PIXEL_MEAN": 3,
     "INPUT.PIXEL_STD": 3,
+    "INPUT.ZOOM_TRAIN": 2,
     "MODEL.ROI_HEADS.BBOX_REG_WEIGHTS": 4,
     "MODEL.RESNETS.STAGE_WITH_DCN": 4,
 }

@@ -1,4 +1,6 @@
-"""Settling the classes and keypoints: from the config, the data or the checkpoint."""
+"""Settling the classes, keypoints and heads: from the config, the data or the checkpoint."""
+
+import logging
 
 from detlib.config.catalog import locate_dataset
 from detlib.config.formats.coco import Names
@@ -6,6 +8,9 @@ from detlib.config.node import Config
 from detlib.config.weights import WeightsFile
 from detlib.errors import DetlibError
 
+logger = logging.getLogger(__name__)
+
+HEAD_KEYS = {"masks": "MASK_ON", "keypoints": "KEYPOINT_ON"}
 _COCO_CLASSES = 81
 _COCO_KEYPOINTS = 17
 
@@ -19,7 +24,11 @@ def settle_classes(cfg: Config, weights: WeightsFile | None) -> None:
     model, recorded = cfg.MODEL, weights.classes if weights else ()
     names, origin = model.CLASS_NAMES, "MODEL.CLASS_NAMES"
     if not names:
-        names, origin = _names_on_disk(cfg, cfg.DATASETS.TRAIN).classes, "the training data"
+        training = _names_on_disk(cfg, cfg.DATASETS.TRAIN)
+        names, origin = training.classes, "the training data"
+        for kind in filter(lambda kind: model[HEAD_KEYS[kind]], training.lacks):
+            logger.warning("The training data has no %s, so the model gets no head for them.", kind)
+            model[HEAD_KEYS[kind]] = False  # untrained, it would predict at random
         if recorded and (not names or set(names) == set(recorded)):
             names, origin = recorded, "the checkpoint"
     if not names:
@@ -76,4 +85,6 @@ def _names_on_disk(cfg: Config, entries: tuple[str, ...]) -> Names:
     if len(found) < len(entries):
         return Names((), ())
     classes = dict.fromkeys(name for names in found for name in names.classes)
-    return Names(tuple(classes), next((names.keypoints for names in found if names.keypoints), ()))
+    keypoints = next((names.keypoints for names in found if names.keypoints), ())
+    lacks = (kind for kind in HEAD_KEYS if found and all(kind in names.lacks for names in found))
+    return Names(tuple(classes), keypoints, frozenset(lacks))

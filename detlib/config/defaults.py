@@ -39,11 +39,13 @@ _C.INPUT.SATURATION = 0.0
 _C.INPUT.HUE = 0.0
 _C.INPUT.HORIZONTAL_FLIP_PROB_TRAIN = 0.5
 _C.INPUT.VERTICAL_FLIP_PROB_TRAIN = 0.0
+_C.INPUT.ZOOM_TRAIN = (1.0, 1.0)  # detlib: a random scale in this range; above 1 it crops
 
 # An entry is a catalog name, a COCO JSON file, or annotations.json::image_folder.
 _C.DATASETS = Config()
 _C.DATASETS.TRAIN = ()
 _C.DATASETS.TEST = ()
+_C.DATASETS.HOLD_OUT = 0.0  # detlib: if TEST is empty, test on this share of TRAIN
 
 _C.DATALOADER = Config()
 _C.DATALOADER.NUM_WORKERS = 4
@@ -94,6 +96,7 @@ _C.MODEL.RPN.POST_NMS_TOP_N_TRAIN = 2000
 _C.MODEL.RPN.POST_NMS_TOP_N_TEST = 1000
 _C.MODEL.RPN.NMS_THRESH = 0.7
 _C.MODEL.RPN.MIN_SIZE = 0
+_C.MODEL.RPN.BBOX_REG_BETA = 1.0 / 9  # detlib: where smooth L1 turns linear; 0: plain L1
 _C.MODEL.RPN.FPN_POST_NMS_TOP_N_TRAIN = 2000
 _C.MODEL.RPN.FPN_POST_NMS_TOP_N_TEST = 2000
 _C.MODEL.RPN.FPN_POST_NMS_PER_BATCH = True  # in training, each two images share the limit
@@ -103,6 +106,7 @@ _C.MODEL.ROI_HEADS.USE_FPN = False
 _C.MODEL.ROI_HEADS.FG_IOU_THRESHOLD = 0.5
 _C.MODEL.ROI_HEADS.BG_IOU_THRESHOLD = 0.5
 _C.MODEL.ROI_HEADS.BBOX_REG_WEIGHTS = (10.0, 10.0, 5.0, 5.0)
+_C.MODEL.ROI_HEADS.BBOX_REG_BETA = 1.0  # detlib: as the RPN's
 _C.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE = 512
 _C.MODEL.ROI_HEADS.POSITIVE_FRACTION = 0.25
 _C.MODEL.ROI_HEADS.SCORE_THRESH = 0.05
@@ -181,7 +185,10 @@ for _head, _last_scale in (("DET", 1.0), ("KPTS", 0.0), ("MASK", 0.0)):
     _C.MODEL.FBNET[f"{_head}_HEAD_STRIDE"] = 0
 
 _C.SOLVER = Config()
-_C.SOLVER.MAX_ITER = 40000
+_C.SOLVER.OPTIMIZER = "SGD"  # detlib: or "AdamW", whose first beta is MOMENTUM
+_C.SOLVER.MAX_ITER = 40000  # 0: EPOCHS passes over the data, and at least MIN_ITER steps
+_C.SOLVER.EPOCHS = 12.0  # detlib
+_C.SOLVER.MIN_ITER = 1000  # detlib
 _C.SOLVER.IMS_PER_BATCH = 16  # images in one update, in total
 _C.SOLVER.ACCUMULATE_STEPS = 1  # detlib: split that batch into this many passes, to save memory
 _C.SOLVER.BASE_LR = 0.001
@@ -190,13 +197,16 @@ _C.SOLVER.MOMENTUM = 0.9
 _C.SOLVER.WEIGHT_DECAY = 0.0005
 _C.SOLVER.WEIGHT_DECAY_BIAS = 0.0
 _C.SOLVER.CLIP_GRAD_NORM = 0.0  # detlib: the most the gradients' L2 norm may be; 0: no limit
+_C.SOLVER.DECAY = "steps"  # detlib: by GAMMA at each of STEPS; or "cosine", to 0 at the end
 _C.SOLVER.GAMMA = 0.1
 _C.SOLVER.STEPS = (30000,)
 _C.SOLVER.WARMUP_FACTOR = 1.0 / 3
 _C.SOLVER.WARMUP_ITERS = 500
 _C.SOLVER.WARMUP_METHOD = "linear"  # or "constant"
 _C.SOLVER.CHECKPOINT_PERIOD = 2500
+_C.SOLVER.KEEP_CHECKPOINTS = 0  # detlib: how many periodic ones stay on disk; 0: all
 _C.SOLVER.TEST_PERIOD = 0
+_C.SOLVER.VALIDATIONS = 0  # detlib: if TEST_PERIOD is 0, validate this many times in the run
 _C.SOLVER.LOG_PERIOD = 20  # detlib
 
 _C.TEST = Config()

@@ -5,6 +5,7 @@ string and `800` a tuple.
 """
 
 import ast
+import itertools
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +16,9 @@ import yaml
 from yacs.config import CfgNode
 
 from detlib.errors import DetlibError, suggest
+
+MAX_FILE_BYTES = 2**20
+_MAX_NODES = 200_000  # YAML aliases let a small file expand without end
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
@@ -37,18 +41,21 @@ _ITEM_TYPES: dict[str, type | None] = {
 
 class Config(CfgNode):
     def merge_from_file(self, cfg_filename: str | os.PathLike[str]) -> None:
-        """Merge a YAML file; a bare name also finds a shipped config."""
-        path = find_config_file(cfg_filename)
+        """Merge a YAML file, after any that its `_BASE_` names. Bare names find shipped files."""
+        self._merge_file(find_config_file(cfg_filename), ())
+
+    def _merge_file(self, path: Path, children: tuple[Path, ...]) -> None:
         try:
-            root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
-            if root is not None and not isinstance(root, yaml.MappingNode):
-                raise DetlibError("expected `KEY: value` lines.")
-            values: dict[str, Any] = {}
-            for key, value in _entries(root) if root is not None else ():
-                if values.setdefault(key, value) != value:
-                    raise DetlibError(f"{key} is set twice, to {values[key]!r} and {value!r}.")
+            values = _read(path)
+            if name := str(values.pop("_BASE_", "")):
+                beside, chain = path.parent / name, (*children, path.resolve())
+                own = beside.is_file() and not beside.samefile(path)
+                base = beside if own else find_config_file(shipped_configs() / name)
+                if base.resolve() in chain:
+                    raise DetlibError(f"its _BASE_ leads back to {base}.")
+                self._merge_file(base, chain)
             self.set_values(values)
-        except (OSError, yaml.YAMLError, DetlibError) as error:
+        except (OSError, yaml.YAMLError, DetlibError, RecursionError) as error:
             raise DetlibError(f"In the config file {path}: {error}") from error
 
     def merge_from_list(self, cfg_list: Sequence[Any]) -> None:
@@ -118,6 +125,33 @@ def find_config_file(name: str | os.PathLike[str]) -> Path:
         f"No config file at {path.absolute()}, and no shipped config has that name."
         f"{suggest(path.name, names)}"
     )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise DetlibError("it is over the limit of 1 MiB. Is it really a config?")
+    root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise DetlibError("expected `KEY: value` lines.")
+    if next(itertools.islice(_nodes(root), _MAX_NODES, None), None):
+        raise DetlibError(f"it expands to more than the limit of {_MAX_NODES:,} values.")
+    values: dict[str, Any] = {}
+    for key, value in _entries(root):
+        if values.setdefault(key, value) != value:
+            raise DetlibError(f"{key} is set twice, to {values[key]!r} and {value!r}.")
+    return values
+
+
+def _nodes(root: yaml.Node) -> Iterator[yaml.Node]:
+    waiting = [root]
+    for node in waiting:
+        if isinstance(node, yaml.CollectionNode):
+            pairs = isinstance(node, yaml.MappingNode)
+            children = [value for _, value in node.value] if pairs else node.value
+            waiting += children
+            yield from children
 
 
 def _entries(node: yaml.Node, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from detlib.config.formats.coco import names_of, segmentation_of
 from detlib.data.mask_store import MaskStore
-from detlib.errors import DetlibError, bullets
+from detlib.errors import DataProblems, DetlibError
 from detlib.memory import without_gc
 
 MAX_OBJECTS_PER_IMAGE = 20_000
@@ -51,8 +51,7 @@ class Annotations:
 
     def raise_problems(self) -> None:
         if self.problems:
-            count = f"{len(self.problems)} problem{'s' * (len(self.problems) > 1)}"
-            raise DetlibError(f"{self.path} has {count}:{bullets(self.problems)}")
+            raise DataProblems({str(self.path): self.problems})
 
     def _index(self, rows: list[dict[str, Any]], kind: str) -> dict[Any, int]:
         index: dict[Any, int] = {}
@@ -121,9 +120,13 @@ class Annotations:
         self._order = np.argsort(self.images, kind="stable")
         self._starts = np.searchsorted(self.images[self._order], np.arange(len(self.sizes) + 1))
         for index in self.masks.finish():
-            self.problems.append(f"The polygons of {self.describe(index)} are not finite.")
+            self.problems.append(
+                f"The polygons of {self.describe(index)} are not finite, or are huge."
+            )
         for index in np.flatnonzero(np.isnan(self.boxes[:, 0])).tolist():
             self.boxes[index] = self.masks.box(index)
+        if len(self.boxes) > 1 and 0 < self.boxes.max() <= 1:
+            self.problems.append("All boxes lie between 0 and 1. COCO boxes are in pixels.")
         for crowded in np.flatnonzero(np.diff(self._starts) > MAX_OBJECTS_PER_IMAGE).tolist():
             self.problems.append(
                 f"{self.file_names[crowded]} has more than the limit of "

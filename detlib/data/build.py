@@ -1,9 +1,8 @@
-"""Datasets and loaders from a config."""
+"""Loaders from a config."""
 
 import bisect
 import functools
 import itertools
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,12 +12,8 @@ from torch.utils.data import ConcatDataset
 
 from detlib import distributed
 from detlib.config import Config, resolve
-from detlib.config.catalog import DatasetSpec, locate_dataset
-from detlib.config.classes import num_classes
-from detlib.data import datasets as built_in
-from detlib.data.labelled import LabelledImages
 from detlib.data.loader import BatchMaker, Loader
-from detlib.data.own import OwnDataset
+from detlib.data.opening import check_trainable, open_datasets, run_length, with_classes
 from detlib.data.sampling import (
     BatchPlan,
     aspect_buckets,
@@ -30,71 +25,12 @@ from detlib.data.transforms import build_transforms, inference_input
 from detlib.errors import DetlibError
 from detlib.structures.image_list import round_up
 
-logger = logging.getLogger(__name__)
-
 
 class Concatenated(ConcatDataset[Any]):
     def get_img_info(self, index: int) -> dict[str, Any]:
         part = bisect.bisect_right(self.cumulative_sizes, index)
         dataset: Any = self.datasets[part]
         return dataset.get_img_info(index - (self.cumulative_sizes[part - 1] if part else 0))
-
-
-def open_datasets(cfg: Config, is_train: bool) -> list[Any]:
-    """Read and check `DATASETS.TRAIN` or `DATASETS.TEST`. The config need not be resolved."""
-    key = "TRAIN" if is_train else "TEST"
-    specs = [locate_dataset(cfg, entry) for entry in cfg.DATASETS[key]]
-    if is_train and not specs:
-        raise DetlibError("DATASETS.TRAIN is empty. Set it to a COCO JSON file or a catalog name.")
-    for spec in specs:
-        spec.check()
-    return [_open(cfg, spec, is_train) for spec in specs]
-
-
-def _open(cfg: Config, spec: DatasetSpec, is_train: bool) -> Any:
-    if not isinstance(spec.factory, str):
-        return OwnDataset(spec.factory, spec.args)
-    dataset = getattr(built_in, spec.factory)(**spec.args)
-    dataset.with_masks, dataset.with_keypoints = cfg.MODEL.MASK_ON, cfg.MODEL.KEYPOINT_ON
-    if is_train:
-        dataset.report_training_gaps()
-    if is_train and spec.in_catalog and spec.name.startswith("keypoints_coco_"):
-        # Half of these images show nobody, and upstream's schedules count on their absence.
-        dataset.keep_images_with((dataset.annotations.keypoints[..., 2] > 0).sum(1), 10)
-        logger.info(
-            "%s: using the %d images with 10 or more labelled keypoints", spec.name, len(dataset)
-        )
-    return dataset
-
-
-def check_trainable(cfg: Config, training_sets: Sequence[Any]) -> None:
-    """A head that nothing trains would still predict, at random."""
-    if all(isinstance(dataset, LabelledImages) for dataset in training_sets):
-        found = [dataset.annotations for dataset in training_sets]
-        for key, things, present in (
-            ("MASK_ON", "masks", any(data.masks.any for data in found)),
-            ("KEYPOINT_ON", "keypoints", any(data.keypoints.any() for data in found)),
-        ):
-            if cfg.MODEL[key] and not present:
-                raise DetlibError(
-                    f"MODEL.{key} is True, but the training data has no {things}. "
-                    f"Set MODEL.{key} False to train without them."
-                )
-
-
-def with_classes(cfg: Config, dataset: Any) -> Any:
-    """Number a dataset's classes and keypoints as a resolved config does."""
-    model = cfg.MODEL
-    if isinstance(dataset, OwnDataset):
-        dataset.use_classes(
-            model.CLASS_NAMES or [str(label) for label in range(1, num_classes(cfg))]
-        )
-    elif isinstance(dataset, LabelledImages):
-        if model.CLASS_NAMES and (model.RETINANET_ON or not model.RPN_ONLY):
-            dataset.use_classes(model.CLASS_NAMES)
-        if model.KEYPOINT_ON:
-            dataset.use_keypoints(model.KEYPOINT_NAMES, model.ROI_KEYPOINT_HEAD.NUM_CLASSES)
-    return dataset
 
 
 def image_sizes(dataset: Any) -> NDArray[np.int64]:
@@ -121,7 +57,7 @@ def training_loader(
     datasets = [with_classes(cfg, dataset) for dataset in datasets]
     dataset = datasets[0] if len(datasets) == 1 else Concatenated(datasets)
     transform, sizes = build_transforms(cfg, True), image_sizes(dataset)
-    total, end = cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.MAX_ITER
+    total, end = cfg.SOLVER.IMS_PER_BATCH, run_length(cfg, len(dataset))
     rank, share = shard[0], total // shard[1]
     if total % (shard[1] * passes):
         raise DetlibError(
@@ -153,19 +89,27 @@ def training_loader(
 
 
 def inference_loader(
-    cfg: Config, dataset: Any, *, packed: bool = True, shard: tuple[int, int] = (0, 1)
+    cfg: Config,
+    dataset: Any,
+    *,
+    packed: bool = True,
+    labelled: bool = False,
+    shard: tuple[int, int] = (0, 1),
 ) -> Loader:
-    """Every image once, over all shards. `TEST.IMS_PER_BATCH` is their total."""
+    """Every image once, over all shards. `TEST.IMS_PER_BATCH` is their total.
+
+    Packed batches have targets only if `labelled`.
+    """
     plain = build_transforms(cfg, False), cfg.TEST.IMS_PER_BATCH
     (transform, size), multiple = (
-        inference_input(cfg) if packed else plain,
+        inference_input(cfg) if packed and not labelled else plain,
         cfg.DATALOADER.SIZE_DIVISIBILITY,
     )
     shapes = [transform.shape(height, width) for height, width in image_sizes(dataset).tolist()]
     padded = [(round_up(height, multiple), round_up(width, multiple)) for height, width in shapes]
     batches = equal_shape_batches(padded, max(1, size // shard[1]))
     plans = [BatchPlan(batch, batch) for batch in batches[shard[0] :: shard[1]]]
-    maker = BatchMaker(with_classes(cfg, dataset), transform, multiple, packed, not packed)
+    maker = BatchMaker(with_classes(cfg, dataset), transform, multiple, packed, labelled)
     return _loader(cfg, maker, lambda: plans, len(plans))
 
 

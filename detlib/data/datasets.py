@@ -20,9 +20,10 @@ class COCODataset(LabelledImages):
         root: PathLike | None = None,
         remove_images_without_annotations: bool = False,
         transforms: Any = None,
+        decode: bool = False,
     ) -> None:
         annotations = Annotations(read_coco_file(Path(ann_file)), Path(ann_file))
-        super().__init__(annotations, Path(root) if root else None, transforms)
+        super().__init__(annotations, Path(root) if root else None, transforms, decode)
         if remove_images_without_annotations:
             self.keep_images_with(self.trainable, 1)
 
@@ -36,10 +37,11 @@ class PascalVOCDataset(LabelledImages):
         split: str | None = None,
         use_difficult: bool = False,
         transforms: Any = None,
+        decode: bool = False,
     ) -> None:
         folder = Path(data_dir)
         super().__init__(
-            Annotations(read_voc(folder, split), folder), folder / "JPEGImages", transforms
+            Annotations(read_voc(folder, split), folder), folder / "JPEGImages", transforms, decode
         )
         if use_difficult:
             self.trainable = self.has_area
@@ -54,6 +56,9 @@ class CityScapesDataset(LabelledImages):
         mode: str = "mask",
         mini: int | None = None,
         transforms: Any = None,
+        decode: bool = False,
     ) -> None:
         contents = read_cityscapes(Path(img_dir), Path(ann_dir), split, mode, mini)
-        super().__init__(Annotations(contents, Path(ann_dir) / split), Path(img_dir), transforms)
+        super().__init__(
+            Annotations(contents, Path(ann_dir) / split), Path(img_dir), transforms, decode
+        )

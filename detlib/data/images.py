@@ -4,6 +4,7 @@ EXIF rotation is applied, unless the annotations give a size that fits only the 
 """
 
 import contextlib
+import functools
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -18,13 +19,15 @@ from torch import Tensor
 from detlib.errors import DetlibError
 
 MAX_PIXELS = 160_000_000
-_MANY_IMAGES = 5000
+MAX_FILE_BYTES = 2 * 2**30
 Size = tuple[int, int]  # width, height
 
 
 @contextlib.contextmanager
 def _opened(path: str | Path) -> Iterator[Image.Image]:
     try:
+        if os.path.getsize(path) > MAX_FILE_BYTES:
+            raise DetlibError(f"The image {path} is over the limit of 2 GiB.")
         with Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
@@ -65,19 +68,26 @@ def image_size(path: str | Path, stated: Size | None = None) -> Size:
         return _frame(image, path, stated)[0]
 
 
-def _checked_size(path: str, stated: Sequence[int]) -> Size | str:
+def _checked_size(path: str, stated: Sequence[int], decode: bool) -> Size | str:
+    size = (stated[0], stated[1]) if all(stated) else None
     try:
-        return image_size(path, (stated[0], stated[1]) if all(stated) else None)
+        return read_image(path, size).size if decode else image_size(path, size)
     except DetlibError as error:
         return str(error)
 
 
-def check_headers(paths: Sequence[str], stated: Sequence[Sequence[int]]) -> list[Size | str]:
-    """Each image's size, or what is wrong with it. A `stated` size of 0 is unknown."""
-    if len(paths) < _MANY_IMAGES:
-        return list(map(_checked_size, paths, stated))
+def check_images(
+    paths: Sequence[str], stated: Sequence[Sequence[int]], decode: bool = False
+) -> list[Size | str]:
+    """Each image's size, or what is wrong with its header or, with `decode`, anywhere in it.
+
+    A `stated` size of 0 is unknown.
+    """
+    check, chunk = functools.partial(_checked_size, decode=decode), 20 if decode else 1000
+    if len(paths) < 5 * chunk:
+        return list(map(check, paths, stated))
     with ProcessPoolExecutor(min(16, os.cpu_count() or 1)) as pool:  # Pillow parses in Python
-        return list(pool.map(_checked_size, paths, stated, chunksize=1000))
+        return list(pool.map(check, paths, stated, chunksize=chunk))
 
 
 def read_image(path: str | Path, stated: Size | None = None) -> Image.Image:

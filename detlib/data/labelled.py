@@ -10,7 +10,7 @@ import torch
 
 from detlib.data.annotations import Annotations
 from detlib.data.image_folder import find_images
-from detlib.data.images import check_headers, read_image
+from detlib.data.images import check_images, read_image
 from detlib.errors import DetlibError, bullets
 from detlib.structures import BoxList, Keypoints, SegmentationMask
 from detlib.structures.keypoint import PERSON_NAMES, mirror_order
@@ -29,17 +29,24 @@ class LabelledImages(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
         annotations: Annotations,
         root: Path | None,
         transforms: Callable[[Any, BoxList], tuple[Any, BoxList]] | None = None,
+        decode: bool = False,
     ) -> None:
+        """`decode` checks the whole of each image, and not only its header."""
         self.annotations = data = annotations
         self.transforms = transforms
         self.with_masks = self.with_keypoints = True
-        self._paths = np.array(find_images(data.path, root, data.file_names))
-        self._check_images()
+        self.part = ""  # which of the file's images these are, if they were split
+        self.paths = np.array(find_images(data.path, root, data.file_names))
+        self._check_images(decode)
         data.raise_problems()
 
         corners = np.hstack([data.boxes[:, :2], data.boxes[:, :2] + data.boxes[:, 2:]])
         corners = corners.clip(0, np.tile(data.sizes[data.images], 2))
         self.has_area = (corners[:, 2:] > corners[:, :2]).all(1)
+        # By half its size: more than a labelling tool's slip.
+        self._overhangs = self.has_area & (
+            (corners[:, 2:] - corners[:, :2]).prod(1) < data.boxes[:, 2:].prod(1) / 2
+        )
         self.trainable: Any = self.has_area & ~data.crowds
         self.indices = np.arange(len(data.sizes))  # of each item among the file's images
         unnamed = PERSON_NAMES if data.num_keypoints == len(PERSON_NAMES) else ()
@@ -95,6 +102,7 @@ class LabelledImages(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
         """Log the objects that training leaves out, or trains without a mask."""
         data = self.annotations
         gaps = {"have no area inside their image, and are left out": ~self.has_area & ~data.crowds}
+        gaps["lie mostly outside their image (is bbox x, y, width, height?)"] = self._overhangs
         if self.with_masks and data.masks.any:
             gaps["have no mask, and train their box only"] = self.trainable & ~data.masks.present
         if (
@@ -125,7 +133,7 @@ class LabelledImages(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
     def __getitem__(self, index: int) -> tuple[Any, BoxList, int]:
         data, position = self.annotations, self.indices[index]
         size = tuple(data.sizes[position].tolist())
-        image = read_image(Path(self._paths[position]), size)
+        image = read_image(Path(self.paths[position]), size)
         objects = data.objects(position)
         objects = objects[self.trainable[objects]]
         target = BoxList(data.boxes[objects], size, "xywh").convert("xyxy")
@@ -142,9 +150,10 @@ class LabelledImages(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
             image, target = self.transforms(image, target)
         return image, target, index
 
-    def _check_images(self) -> None:
+    def _check_images(self, decode: bool) -> None:
         data = self.annotations
-        for position, result in enumerate(check_headers(self._paths.tolist(), data.sizes.tolist())):
+        results = check_images(self.paths.tolist(), data.sizes.tolist(), decode)
+        for position, result in enumerate(results):
             if isinstance(result, str):
                 data.problems.append(result)
             else:

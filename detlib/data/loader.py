@@ -1,6 +1,10 @@
 """Running batch plans in worker processes."""
 
 import os
+import pickle
+import shutil
+import signal
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,11 +16,35 @@ from detlib.data.transforms import Transform
 from detlib.errors import DetlibError
 from detlib.structures import Images, Targets, map_tensors, pack_images, pack_targets, to_image_list
 
+_SHARED = "/dev/shm"
+
 
 class Batch(NamedTuple):
     images: Images
     targets: Targets | None
     indices: list[int]
+
+
+class _ByValue:
+    """Goes from a worker through its pipe, not shared memory, and arrives as what it holds."""
+
+    def __init__(self, value: Any) -> None:
+        self.pickled = pickle.dumps(value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.pickled,)
+
+
+def _for_sending(batch: Any) -> Any:
+    """Each tensor in shared memory takes a file descriptor, and containers have only 64 MiB."""
+    worker = torch.utils.data.get_worker_info()
+    if worker is None or isinstance(batch, DetlibError):
+        return batch
+    packed = isinstance(batch, Batch)
+    size = (batch.images.pixels if packed else batch[0].tensors).nbytes
+    if os.path.isdir(_SHARED) and shutil.disk_usage(_SHARED).free < 4 * worker.num_workers * size:
+        return _ByValue(batch)
+    return batch if packed else (batch[0], _ByValue(batch[1]), batch[2])
 
 
 @dataclass
@@ -73,9 +101,9 @@ class Loader:
             batch_size=None,
             sampler=self.plans(),
             num_workers=min(self.workers, self.length, _usable_cores()),
-            collate_fn=_unchanged,
+            collate_fn=_for_sending,
             pin_memory=self.pin,
-            worker_init_fn=_leave_process_group,
+            worker_init_fn=_obey_only_the_parent,
             generator=torch.Generator(),  # leaves the global one alone
         ):
             if isinstance(batch, DetlibError):
@@ -101,11 +129,16 @@ def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
+def _obey_only_the_parent(_: int) -> None:
+    """Terminals and schedulers signal every process. The trainer needs workers until it saves."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
+    def wait() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
 
-def _leave_process_group(_: int) -> None:
-    """Ctrl-C goes to the whole group, and the trainer needs its workers until it has saved."""
-    if hasattr(os, "setpgid"):
-        os.setpgid(0, 0)
+    threading.Thread(target=wait, daemon=True).start()

@@ -11,6 +11,8 @@ from detlib.errors import DetlibError
 from detlib.structures.outlines import Edges, polygon_edges, run_edges
 from detlib.structures.rle import rle_counts
 
+_MAX_COORDINATE = 1e6  # scoring takes memory in proportion to an outline's length
+
 
 class MaskStore:
     """Call `append` for each object, then `finish`."""
@@ -40,14 +42,15 @@ class MaskStore:
         self._rows.extend((len(self._piece_ends) - 1, len(self._runs), width, height))
 
     def finish(self) -> NDArray[np.int64]:
-        """Returns the objects whose polygons are not finite."""
+        """Returns the objects whose polygons are not finite, or absurdly large."""
         self._points = np.frombuffer(self._coordinates).reshape(-1, 2)
         self._ends, self._counts = np.asarray(self._piece_ends), np.asarray(self._runs)
         rows = np.asarray(self._rows).reshape(-1, 4)
         self._pieces, self._run_ends, self.rle_sizes = rows[:, 0], rows[:, 1], rows[1:, 2:]
         self.present = (np.diff(self._pieces) > 0) | (np.diff(self._run_ends) > 1)
         self.any = bool(self.present.any())
-        broken = np.flatnonzero(~np.isfinite(self._points.ravel())) // 2
+        points = self._points.ravel()
+        broken = np.flatnonzero(~((points < _MAX_COORDINATE) & (points > -_MAX_COORDINATE))) // 2
         return np.unique(np.searchsorted(self._ends[self._pieces], broken, "right") - 1)
 
     def edges(self, index: int) -> Edges:

@@ -1,5 +1,6 @@
 """Resizing and augmentation. Images stay uint8 RGB; the model normalises them on its device."""
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ _JITTERS = {
     "SATURATION": colour.adjust_saturation,
     "HUE": colour.adjust_hue,
 }
+_LEAST_VISIBLE = 0.2  # of its box, for an object to stay in a crop
 
 
 def resized_shape(height: int, width: int, min_size: int, max_size: int) -> tuple[int, int]:
@@ -38,12 +40,28 @@ def resize(image: Tensor, shape: tuple[int, int]) -> Tensor:
     return F.interpolate(batch, shape, mode="bilinear", antialias=True)[0]
 
 
+def _random_crop(
+    pixels: Tensor, target: BoxList | None, zoom: float, rng: random.Random
+) -> tuple[Tensor, BoxList | None]:
+    height, width = (max(1, round(side / zoom)) for side in pixels.shape[1:])
+    top, left = rng.randint(0, pixels.size(1) - height), rng.randint(0, pixels.size(2) - width)
+    if target is not None:
+        whole = target.resize((pixels.size(2), pixels.size(1))).convert("xyxy")
+        boxes = whole.bbox - whole.bbox.new_tensor([left, top] * 2)
+        ends = (boxes[:, 2:] + 1).minimum(boxes.new_tensor([width, height]))
+        visible = (ends - boxes[:, :2].clamp(min=0)).clamp(min=0).prod(1)
+        kept = whole[visible >= _LEAST_VISIBLE * whole.area()]
+        target = kept.crop((left, top, left + width, top + height)).clip_to_image(False)
+    return pixels[:, top : top + height, left : left + width], target
+
+
 @dataclass(frozen=True)
 class Transform:
     min_sizes: Sequence[int]  # an entry of 0 keeps the image's size
     max_size: int
     flip_probabilities: tuple[float, float] = (0.0, 0.0)  # horizontal, vertical
     jitter: Sequence[tuple[str, float]] = ()
+    zoom: Sequence[float] = (1.0, 1.0)  # never enlarges `shape`, so graphs keep their few shapes
 
     def shape(self, height: int, width: int, min_size: int | None = None) -> tuple[int, int]:
         min_size = min_size or self.min_sizes[0]
@@ -58,6 +76,12 @@ class Transform:
         rng = random.Random(random.getrandbits(64) if seed is None else seed)
         min_size = rng.choice(self.min_sizes)
         pixels = to_tensor(image)
+        height, width = self.shape(pixels.size(1), pixels.size(2), min_size)
+        zoom = math.exp(rng.uniform(*map(math.log, self.zoom)))
+        if zoom > 1:
+            pixels, target = _random_crop(pixels, target, zoom, rng)
+        else:
+            height, width = max(1, round(height * zoom)), max(1, round(width * zoom))
         for name, strength in rng.sample(self.jitter, len(self.jitter)):
             centre = 0.0 if name == "HUE" else 1.0
             lowest = -strength if name == "HUE" else max(0.0, centre - strength)
@@ -69,7 +93,7 @@ class Transform:
             flips = list(filter(target.get_field("keypoints").can_flip, flips))
         if flips:  # before the resize, which mostly enlarges
             pixels = pixels.flip([2 - axis for axis in flips])
-        pixels = resize(pixels, self.shape(pixels.size(1), pixels.size(2), min_size))
+        pixels = resize(pixels, (height, width))
         if target is not None:
             target = target.resize((pixels.size(2), pixels.size(1)))
             for axis in flips:
@@ -90,6 +114,7 @@ def build_transforms(cfg: Config, is_train: bool = True) -> Transform:
         inputs.MAX_SIZE_TRAIN,
         (inputs.HORIZONTAL_FLIP_PROB_TRAIN, inputs.VERTICAL_FLIP_PROB_TRAIN),
         [(name, inputs[name]) for name in _JITTERS if inputs[name] > 0],
+        inputs.ZOOM_TRAIN,
     )
 
 

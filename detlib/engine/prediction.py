@@ -47,6 +47,10 @@ class Prediction:
         """The detections that score at least `score`."""
         return Prediction(self.boxlist[self.scores >= score], self._classes, self._mask_threshold)
 
+    def resized(self, size: tuple[int, int]) -> "Prediction":
+        """The same detections on the image resized to `size`."""
+        return Prediction(self.boxlist.resize(size), self._classes, self._mask_threshold)
+
     @functools.cached_property
     def masks(self) -> Tensor | None:
         """[N, H, W] booleans, made on first use; None if the model has no mask head."""

@@ -68,9 +68,7 @@ class Predictor:
         overrides += ["MODEL.DEVICE", str(device)] if device else []
         trained = load_trained(*find_trained(checkpoint, config_file, overrides))
         self.cfg, self.model, self.strategy = trained.cfg, trained.model, trained.strategy
-        self.classes: tuple[str, ...] = (
-            ("object",) if self.model.proposals_only else self.cfg.MODEL.CLASS_NAMES
-        )
+        self.classes = trained.classes
         self.precision = report_precision(self.cfg, self.model, self.strategy)
         self._step = inference_step(self.cfg, self.model, self.strategy)
         self._transform, self._batch_size = inference_input(self.cfg)

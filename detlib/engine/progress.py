@@ -1,5 +1,6 @@
 """A run's log lines, `metrics.jsonl` and TensorBoard events."""
 
+import contextlib
 import datetime
 import json
 import logging
@@ -12,7 +13,9 @@ from typing import Any
 import torch
 from torch.utils.tensorboard import SummaryWriter
 
-from detlib.files import write_text
+from detlib import distributed
+from detlib.config import Config
+from detlib.files import write_text, writing
 
 logger = logging.getLogger(__name__)
 
@@ -22,16 +25,15 @@ _STARVED = 0.2
 class Progress:
     """Losses show the median since the last line, then the mean of this run in brackets."""
 
-    def __init__(
-        self, folder: Path | None, start: int, end: int, images_per_step: int, device: torch.device
-    ) -> None:
-        self.end, self.images_per_step, self.device = end, images_per_step, device
+    def __init__(self, cfg: Config, start: int, device: torch.device) -> None:
+        self.end, self.images_per_step = cfg.SOLVER.MAX_ITER, cfg.SOLVER.IMS_PER_BATCH
+        self.device = device
         self.data_seconds = 0.0  # spent waiting for the loader since the last line
-        self.events = None  # only one process has a folder, and reports
-        if folder is not None:
-            self._rows = folder / "metrics.jsonl"
+        self.events = None  # only one process reports
+        if distributed.is_main_process():
+            self._rows = Path(cfg.OUTPUT_DIR, "metrics.jsonl")
             self._forget_after(start)
-            self.events = SummaryWriter(str(folder), purge_step=start + 1)
+            self.events = SummaryWriter(cfg.OUTPUT_DIR, purge_step=start + 1)
         self._starved_lines = 0
         self._totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])
         self._clock = time.perf_counter()
@@ -61,19 +63,11 @@ class Progress:
         logger.info("eta: %s  iter: %d  %s", eta, iteration, "  ".join(fields))
         self._note_starvation(waited / seconds)
 
-        with self._rows.open("a") as file:
+        with writing(self._rows), self._rows.open("a") as file:
             file.write(json.dumps(row) + "\n")
         for name, value in row.items():
             if name != "iteration" and value is not None:
                 self.events.add_scalar(name, value, iteration)
-
-    def log_validation(self, iteration: int, scores: dict[str, dict[str, Any]]) -> None:
-        if self.events is None:
-            return
-        for dataset, metrics in scores.items():
-            for task in metrics["per_class"]:
-                for name, value in metrics[task].items():
-                    self.events.add_scalar(f"{dataset}/{task}/{name}", value, iteration)
 
     def skip_time(self, seconds: float) -> None:
         """Leave time spent on saving or validation out of the training rate."""
@@ -81,7 +75,8 @@ class Progress:
 
     def close(self) -> None:
         if self.events is not None:
-            self.events.close()
+            with contextlib.suppress(OSError):  # a full disk has been reported already
+                self.events.close()
 
     def _note_starvation(self, share: float) -> None:
         """Speak on the second line running, as the first may only be the workers' start."""

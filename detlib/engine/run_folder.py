@@ -4,23 +4,52 @@ import contextlib
 import errno
 import logging
 import os
-import signal
-import threading
+import sys
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
+from detlib.checkpoint.checkpointer import last_checkpoint, periodic_checkpoints
 from detlib.config import Config
 from detlib.config.node import flatten
-from detlib.config.weights import WeightsFile
+from detlib.config.weights import WeightsFile, read_weights
 from detlib.errors import DetlibError, bullets
 
 logger = logging.getLogger(__name__)
 
 LOG_FORMAT = "%(asctime)s %(name)s %(levelname)s: %(message)s"
 _TRAINING_KEYS = ("SOLVER.", "MODEL.", "INPUT.", "DATASETS.TRAIN", "SEED", "DTYPE")
-_FAMILY_KEYS = ("MODEL.MASK_ON", "MODEL.KEYPOINT_ON", "MODEL.RPN_ONLY", "MODEL.RETINANET_ON")
+# What makes another model, even where the weights would still fit.
+_MODEL_KEYS = (
+    "MODEL.*_ON *.RPN_ONLY *.CONV_BODY *.ANCHOR_S* *.ASPECT_RATIOS *OCTAVE *.BBOX_REG_WEIGHTS "
+    "*.POOLER_* *DILATION MODEL.FPN.* MODEL.GROUP_NORM.* *.FEATURE_EXTRACTOR *.PREDICTOR *.RPN_HEAD"
+)
 _MACHINE_KEYS = ("MODEL.DEVICE", "MODEL.CUDA_GRAPHS", "SOLVER.ACCUMULATE_STEPS")
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exc_info()[1], OSError):  # on a full disk, the next save says so
+            super().handleError(record)
+
+
+def checkpoint_to_resume(cfg: Config) -> WeightsFile | None:
+    """The last checkpoint in OUTPUT_DIR. Weights that a new run would overwrite are an error."""
+    folder = Path(cfg.OUTPUT_DIR)
+    if latest := last_checkpoint(folder):
+        return read_weights(latest)
+    found = [*periodic_checkpoints(folder), *folder.glob("model_final.pth")]
+    if found and (folder / "config.yml").is_file():  # killed before it could write its pointer
+        if (weights := read_weights(found[-1])).is_detlib:
+            return weights
+    if not (folder / "config.yml").is_file():
+        found += folder.glob("model_best.pth")
+    if found:
+        raise DetlibError(
+            f"{folder.absolute()} holds {found[-1].name} from another run, which training could "
+            "overwrite. Choose a new OUTPUT_DIR."
+        )
+    return None
 
 
 @contextlib.contextmanager
@@ -28,7 +57,7 @@ def claimed(folder: Path) -> Iterator[None]:
     """Create the folder, keep other runs out of it, and copy the log to its `log.txt`."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        handler = logging.FileHandler(folder / "log.txt", encoding="utf-8")
+        handler = _LogFile(folder / "log.txt", encoding="utf-8")
     except OSError as error:
         raise DetlibError(f"Cannot write to OUTPUT_DIR {folder}: {error.strerror}.") from error
     handler.setFormatter(logging.Formatter(LOG_FORMAT))
@@ -37,13 +66,16 @@ def claimed(folder: Path) -> Iterator[None]:
     try:
         assert handler.stream is not None
         _lock(handler.stream.fileno(), folder)
+        for leftover in folder.glob(".model_*.pth.partial"):  # of a run killed while saving
+            leftover.unlink()
         package.setLevel(min(package.getEffectiveLevel(), logging.INFO))
         package.addHandler(handler)
         yield
     finally:
         package.removeHandler(handler)
         package.setLevel(level)
-        handler.close()
+        with contextlib.suppress(OSError):  # a full disk has been reported already
+            handler.close()
 
 
 def _lock(descriptor: int, folder: Path) -> None:
@@ -71,7 +103,7 @@ def check_same_run(cfg: Config, checkpoint: WeightsFile) -> None:
             return key.startswith(_TRAINING_KEYS) and key not in _MACHINE_KEYS
         if key == "MODEL.WEIGHT":
             return _other_start(now[key], before[key], checkpoint)
-        return key in _FAMILY_KEYS
+        return any(fnmatchcase(key, pattern) for pattern in _MODEL_KEYS.split())
 
     conflicts = [key for key in changed if starts_another_run(key)]
     if conflicts:
@@ -89,27 +121,3 @@ def _other_start(now: str, before: str, checkpoint: WeightsFile) -> bool:
     is_checkpoint = os.path.exists(now) and os.path.samefile(now, checkpoint.path)
     moved = Path(now).name == Path(before).name and not os.path.exists(before)
     return bool(now) and not is_checkpoint and not moved
-
-
-@contextlib.contextmanager
-def stop_signals() -> Iterator[list[int]]:
-    """Collect a first SIGTERM or Ctrl-C in the list yielded; a second has its usual effect."""
-    received: list[int] = []
-    if threading.current_thread() is not threading.main_thread():
-        yield received
-        return
-    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    owner = os.getpid()
-
-    def note(number: int, _: Any) -> None:
-        if os.getpid() == owner:
-            received.append(number)
-            signal.signal(number, previous[signal.Signals(number)])
-
-    for number in previous:
-        signal.signal(number, note)
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

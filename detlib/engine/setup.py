@@ -11,6 +11,7 @@ import torch
 from detlib import ops, precision
 from detlib.checkpoint import last_checkpoint, load_weights
 from detlib.config import Config, default_config, resolve
+from detlib.config.classes import HEAD_KEYS
 from detlib.config.resolver import checked, resolve_device
 from detlib.config.weights import WeightsFile, read_weights
 from detlib.engine.steps import observe_dtypes, uses_graphs
@@ -88,6 +89,10 @@ class TrainedModel:
     strategy: Strategy
     model: Any
 
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return ("object",) if self.model.proposals_only else self.cfg.MODEL.CLASS_NAMES
+
 
 def find_trained(
     checkpoint: PathLike | None, config_file: PathLike | None = None, overrides: Sequence[Any] = ()
@@ -116,6 +121,9 @@ def find_trained(
         base["OUTPUT_DIR"] = str(weights.path.parent) if weights.is_detlib else "."
     cfg = load_config(config_file, overrides, base)
     cfg.MODEL.WEIGHT = str(weights.path)
+    for key in HEAD_KEYS.values():  # training drops a head that its data has no labels for
+        if weights.config.get(f"MODEL.{key}") is False and f"MODEL.{key}" not in overrides[::2]:
+            cfg.MODEL[key] = False
     if weights.classes:  # the labels mean what they meant in training
         cfg.MODEL.CLASS_NAMES = weights.classes
         cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES = cfg.MODEL.RETINANET.NUM_CLASSES = 0

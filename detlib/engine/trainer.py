@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,18 +16,13 @@ from detlib.data.loader import Batch, Loader, on_device
 from detlib.data.sampling import derive_seed
 from detlib.engine.health import Health
 from detlib.engine.progress import Progress
-from detlib.engine.run_folder import stop_signals
-from detlib.engine.steps import TrainStep
-from detlib.errors import DetlibError, Interrupted
+from detlib.engine.signals import stop_signals
+from detlib.engine.steps import TrainStep, seed_device
+from detlib.engine.validation import Validation, validation_period
+from detlib.errors import DetlibError, Interrupted, is_out_of_memory
 from detlib.solver import WarmupMultiStepLR
 
 logger = logging.getLogger(__name__)
-
-
-def seed_device(device: torch.device, seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
 
 
 class Trainer:
@@ -44,22 +39,15 @@ class Trainer:
         loader: Loader,
         scheduler: WarmupMultiStepLR,
         checkpointer: DetectronCheckpointer,
-        validate: Callable[[], dict[str, dict[str, Any]]] | None = None,
+        progress: Progress,
+        validation: Validation | None = None,
     ) -> None:
         self.cfg, self.step, self.loader, self.scheduler = cfg, step, loader, scheduler
-        self.checkpointer, self.validate = checkpointer, validate
+        self.checkpointer, self.progress, self.validation = checkpointer, progress, validation
         self.strategy = step.strategy
         self.iteration = self._saved = scheduler.last_epoch
-        solver = cfg.SOLVER
-        self.progress = Progress(
-            Path(cfg.OUTPUT_DIR) if distributed.is_main_process() else None,
-            self.iteration,
-            solver.MAX_ITER,
-            solver.IMS_PER_BATCH,
-            self.strategy.device,
-        )
         self.health = Health(
-            solver.MAX_ITER,
+            cfg.SOLVER.MAX_ITER,
             int(self.strategy.metrics()["skipped_steps"]),
             lambda index: str(loader.dataset.get_img_info(index).get("file_name", index)),
         )
@@ -73,11 +61,17 @@ class Trainer:
             with stop_signals() as signals:
                 while self.iteration < self.cfg.SOLVER.MAX_ITER:
                     self._train_step(self._next_parts(batches, signals))
-                    self._periodic_work()
+                    self._periodic_work(signals)
                 self.checkpointer.save("model_final", iteration=self.iteration)
+                if received := max(distributed.all_gather(signals)):
+                    raise Interrupted(received[0], self.iteration)
+        except (MemoryError, RuntimeError) as error:
+            if is_out_of_memory(error) and not distributed.is_active():  # others would not join
+                traceback.clear_frames(error.__traceback__)
+                self._save_progress()
+            raise
         finally:
             batches.close()
-            self.progress.close()
 
     def _next_parts(self, batches: Iterator[Batch], signals: list[int]) -> list[Batch]:
         """The next batch, unless any process has a reason to stop: then all save and stop."""
@@ -111,20 +105,24 @@ class Trainer:
         values = torch.cat([values, self.strategy.metrics()["skipped_steps"][None]])
         self._on_device.append((values, [index for part in parts for index in part.indices]))
 
-    def _periodic_work(self) -> None:
+    def _periodic_work(self, signals: list[int]) -> None:
         solver = self.cfg.SOLVER
         last = self.iteration == solver.MAX_ITER
         if last or self._due(solver.LOG_PERIOD):
             self._log()
         self._save_due |= self._due(solver.CHECKPOINT_PERIOD)
-        validating = self._due(solver.TEST_PERIOD) and not last
+        validating = self._due(validation_period(self.cfg)) and not last
         if self._save_due or validating:
             self._read_back()
             start = time.perf_counter()
             if self._save_due:
                 self._save_progress()
-            if validating and self.validate:
-                self.progress.log_validation(self.iteration, self.validate())
+            try:
+                if validating and self.validation and not self.health.bad_losses:
+                    self.validation.run(self.iteration, None, lambda: bool(signals))
+            except Exception:  # such as a test image that is cut short
+                self._save_progress()
+                raise
             self.progress.skip_time(time.perf_counter() - start)
 
     def _due(self, period: int) -> bool:

@@ -16,9 +16,10 @@ def voc_scores(dataset: Any, rows: Rows) -> tuple[dict[str, float], dict[str, fl
     for row in sorted(rows, key=lambda row: -row["score"]):
         by_label[row["category_id"]].append(row)
     found = np.zeros(len(data.boxes), bool)
+    counted = np.isin(data.images, dataset.indices) & ~data.crowds
     by_class = {}
     for label, name in enumerate(dataset.classes, 1):
-        total = ((dataset.labels == label) & ~data.crowds).sum()
+        total = (dataset.labels[counted] == label).sum()
         if not total:
             continue
         hits = []

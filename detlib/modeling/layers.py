@@ -65,7 +65,10 @@ class Conv2d(nn.Conv2d):
         super().__init__(
             in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
         )
-        self.layout = (stride, padding, dilation, groups)
+        # oneDNN's strided 1 x 1 backward overruns its buffer below 16 channels (torch 2.14,
+        # AVX-512), so such a layer skips cells itself.
+        self.skip = stride if (kernel_size, padding) == (1, 0) and in_channels < 16 else 1
+        self.layout = (stride // self.skip, padding, dilation, groups)
         self.relu = relu
 
     def forward(
@@ -78,6 +81,7 @@ class Conv2d(nn.Conv2d):
         """`norm` is a frozen norm's `statistics()`, and replaces the bias."""
         stride, padding, dilation, groups = self.layout
         weight, bias = self._folded(norm, x.dtype)
+        x = self._skipped(x)
         if extra_bias is not None:
             bias = extra_bias if bias is None else bias + extra_bias
         if bias is not None:
@@ -93,7 +97,10 @@ class Conv2d(nn.Conv2d):
         """The bare convolution and its bias, for a later pass to add. Alone, cuDNN's takes one."""
         stride, padding, dilation, groups = self.layout
         weight, bias = self._folded(norm, x.dtype)
-        return F.conv2d(x, weight, None, stride, padding, dilation, groups), bias
+        return F.conv2d(self._skipped(x), weight, None, stride, padding, dilation, groups), bias
+
+    def _skipped(self, x: Tensor) -> Tensor:
+        return x if self.skip == 1 else x[:, :, :: self.skip, :: self.skip]
 
     def _folded(
         self, norm: list[Tensor] | None, dtype: torch.dtype

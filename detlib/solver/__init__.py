@@ -1,6 +1,6 @@
 """Optimizer and schedule."""
 
 from detlib.solver.optimizer import make_optimizer
-from detlib.solver.schedule import WarmupMultiStepLR, make_lr_scheduler
+from detlib.solver.schedule import WarmupCosineLR, WarmupMultiStepLR, make_lr_scheduler
 
-__all__ = ["WarmupMultiStepLR", "make_lr_scheduler", "make_optimizer"]
+__all__ = ["WarmupCosineLR", "WarmupMultiStepLR", "make_lr_scheduler", "make_optimizer"]

@@ -1,5 +1,6 @@
 """The learning-rate schedule: a function of the config and the iteration, with no other state."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from detlib.config import Config
+from detlib.data.opening import run_length
 
 
 class WarmupMultiStepLR(LRScheduler):
@@ -31,11 +33,14 @@ class WarmupMultiStepLR(LRScheduler):
 
     def factor(self, completed: int) -> float:
         """The share of the base rate used after `completed` steps."""
-        factor = self.gamma ** sum(milestone <= completed for milestone in self.milestones)
+        factor = self._decay(completed)
         if completed < self.warmup_iters:
             progress = completed / self.warmup_iters if self.warmup_method == "linear" else 0.0
             factor *= self.warmup_factor + (1 - self.warmup_factor) * progress
         return factor
+
+    def _decay(self, completed: int) -> float:
+        return self.gamma ** sum(milestone <= completed for milestone in self.milestones)
 
     def get_lr(self) -> list[Any]:
         return [base * self.factor(self.last_epoch) for base in self.base_lrs]
@@ -51,13 +56,24 @@ class WarmupMultiStepLR(LRScheduler):
                 group["lr"].fill_(rate)
 
 
+class WarmupCosineLR(WarmupMultiStepLR):
+    """The same warm-up, and half a cosine that reaches 0 after `steps`."""
+
+    def __init__(self, optimizer: Optimizer, steps: int, **warmup: Any) -> None:
+        self.steps = steps
+        super().__init__(optimizer, (), **warmup)
+
+    def _decay(self, completed: int) -> float:
+        return (1 + math.cos(math.pi * min(1, completed / self.steps))) / 2
+
+
 def make_lr_scheduler(cfg: Config, optimizer: Optimizer) -> WarmupMultiStepLR:
     solver = cfg.SOLVER
-    return WarmupMultiStepLR(
-        optimizer,
-        solver.STEPS,
-        solver.GAMMA,
-        solver.WARMUP_FACTOR,
-        solver.WARMUP_ITERS,
-        solver.WARMUP_METHOD,
-    )
+    warmup = {
+        "warmup_factor": solver.WARMUP_FACTOR,
+        "warmup_iters": solver.WARMUP_ITERS,
+        "warmup_method": solver.WARMUP_METHOD,
+    }
+    if solver.DECAY == "cosine":
+        return WarmupCosineLR(optimizer, run_length(cfg), **warmup)
+    return WarmupMultiStepLR(optimizer, solver.STEPS, solver.GAMMA, **warmup)

@@ -11,11 +11,13 @@ from detlib.errors import DetlibError
 from detlib.memory import without_gc
 
 MAX_FILE_BYTES = 4 * 2**30  # COCO's largest is under an eighth of this
+MAX_CATEGORIES = 50_000
 
 
 class Names(NamedTuple):
     classes: tuple[str, ...]
     keypoints: tuple[str, ...]
+    lacks: frozenset[str] = frozenset()  # of "masks" and "keypoints", what no object has
 
 
 class _Object(TypedDict, total=False):
@@ -56,8 +58,9 @@ def read_coco_file(path: Path) -> dict[str, Any]:
         rows = contents.get(key)
         if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
             raise DetlibError(f"{path} is not a COCO annotation file: it has no `{key}` list.")
-    if not contents["categories"]:
-        raise DetlibError(f"{path} lists no categories.")
+    if not 0 < len(contents["categories"]) <= MAX_CATEGORIES:
+        count = len(contents["categories"])
+        raise DetlibError(f"{path} lists {count} categories; it needs 1 to {MAX_CATEGORIES:,}.")
     for category in contents["categories"]:
         if category.get("id") is None or category.get("name") is None:
             raise DetlibError(f"{path}: the category {category} needs an `id` and a `name`.")
@@ -84,7 +87,7 @@ def is_background(name: str) -> bool:
 
 
 def names_of(contents: dict[str, Any]) -> Names:
-    """Distinct class names in the file's order, and the first keypoint list.
+    """Distinct class names in the file's order, the first keypoint list, and what it lacks.
 
     A category named background is a class only if objects belong to it.
     """
@@ -96,7 +99,13 @@ def names_of(contents: dict[str, Any]) -> Names:
         if not is_background(category["name"]) or any(users):
             classes.append(category["name"])
     keypoints = next((c["keypoints"] for c in contents["categories"] if c.get("keypoints")), ())
-    return Names(tuple(dict.fromkeys(classes)), tuple(map(str, keypoints)))
+    rows = contents["annotations"]
+    present = {
+        "masks": any(segmentation_of(row) not in (None, "", [], [[]]) for row in rows),
+        "keypoints": any(row.get("keypoints") for row in rows),
+    }
+    lacks = frozenset(kind for kind, found in present.items() if not found)
+    return Names(tuple(dict.fromkeys(classes)), tuple(map(str, keypoints)), lacks)
 
 
 def names_in(path: Path) -> Names:

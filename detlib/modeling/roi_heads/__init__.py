@@ -44,7 +44,7 @@ def build_roi_heads(cfg: Config, in_channels: int) -> RoiHeads:
     box = BoxHead(
         *parts("BOX"),
         Sampler.from_config(heads, low_quality=False),
-        BoxCoder(heads.BBOX_REG_WEIGHTS, beta=1.0),
+        BoxCoder(heads.BBOX_REG_WEIGHTS, heads.BBOX_REG_BETA),
         score_threshold=heads.SCORE_THRESH,
         class_agnostic=model.CLS_AGNOSTIC_BBOX_REG,
     )

@@ -22,6 +22,7 @@ def build_rpn(cfg: Config, in_channels: int) -> RPN | RetinaNet:
         nms_threshold=rpn.NMS_THRESH,
         min_size=rpn.MIN_SIZE,
         shared_by_pairs=rpn.FPN_POST_NMS_PER_BATCH,
+        beta=rpn.BBOX_REG_BETA,
     )
     sampler = Sampler.from_config(rpn, low_quality=True)
     rpn_head = RPN_HEADS[rpn.RPN_HEAD](cfg, in_channels, anchors.per_cell)

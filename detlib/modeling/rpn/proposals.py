@@ -35,13 +35,14 @@ class ProposalSelector(nn.Module):
         nms_threshold: float,
         min_size: int,
         shared_by_pairs: bool,
+        beta: float = 1 / 9,
     ) -> None:
         super().__init__()
         self.train_limits = (pre_nms[0], post_nms[0], across_levels[0])
         self.test_limits = (pre_nms[1], post_nms[1], across_levels[1])
         self.nms_threshold, self.min_size = nms_threshold, min_size
         self.shared_by_pairs = shared_by_pairs
-        self.coder = BoxCoder((1, 1, 1, 1), beta=1 / 9)
+        self.coder = BoxCoder((1, 1, 1, 1), beta)
 
     def forward(self, outputs: AnchorOutputs, sizes: Tensor) -> Proposals:
         pre_nms, post_nms, limit = self.train_limits if self.training else self.test_limits

@@ -1,0 +1,63 @@
+"""Checking datasets without training, and drawing some of their labels."""
+
+import logging
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from detlib.config import Config, resolve
+from detlib.config.catalog import dataset_names
+from detlib.data.labelled import LabelledImages
+from detlib.data.opening import open_splits, with_classes
+from detlib.engine.pictures import labelled_picture, spread
+from detlib.errors import DetlibError, bullets
+from detlib.files import atomic_write
+
+logger = logging.getLogger(__name__)
+
+
+def check_data(cfg: Config, output: Path, samples: int = 8) -> None:
+    """Training's checks with every image decoded; `output` gets `samples` pictures of each set."""
+    if not cfg.DATASETS.TRAIN and not cfg.DATASETS.TEST:
+        raise DetlibError("Name a dataset to check, or a config file that does.")
+    cfg = cfg.clone()
+    cfg.set_values({"DATASETS.HOLD_OUT": 0, "MODEL.WEIGHT": "", "MODEL.DEVICE": "cpu"})
+    labels = cfg.clone()  # all are checked and drawn, whichever heads the model has
+    labels.set_values({"MODEL.MASK_ON": True, "MODEL.KEYPOINT_ON": True})
+    splits = [True, False] if cfg.DATASETS.TRAIN else [False]
+    groups = open_splits(labels, splits, decode=True)
+    cfg = resolve(cfg)
+    for is_train, datasets in zip(splits, groups, strict=True):
+        for name, dataset in zip(dataset_names(cfg, is_train), datasets, strict=True):
+            _summarise(name, with_classes(cfg, dataset))
+            folder = output / ("train" if is_train else "test") / name
+            for number, index in enumerate(spread(len(dataset), max(0, samples)), 1):
+                stem = Path(dataset.get_img_info(index)["file_name"].replace("\\", "/")).stem
+                with atomic_write(folder / f"{number}-{stem[:50]}.jpg") as file:
+                    labelled_picture(dataset, index).save(file, "JPEG", quality=90)
+    if len(groups) == 2 and (shared := _files(groups[0]) & _files(groups[1])):
+        logger.warning("These test images are also trained on:%s", bullets(sorted(shared)))
+    logger.info("The data can be used. Pictures of its labels are in %s", output.absolute())
+
+
+def _summarise(name: str, dataset: Any) -> None:
+    data, counts = dataset.annotations, Counter(dataset.labels.tolist())
+    classes = [f"{text}: {counts[label]}" for label, text in enumerate(dataset.classes, 1)]
+    logger.info(
+        "%s: %d images, %d of them without objects; %d objects, %d with a mask and %d with "
+        "keypoints. By class:%s",
+        name,
+        len(data.sizes),
+        len(data.sizes) - len(np.unique(data.images)),
+        len(data.boxes),
+        data.masks.present.sum(),
+        data.keypoints.any((1, 2)).sum(),
+        bullets(classes, 100),
+    )
+
+
+def _files(datasets: list[Any]) -> set[str]:
+    labelled = [dataset for dataset in datasets if isinstance(dataset, LabelledImages)]
+    return {str(path) for dataset in labelled for path in dataset.paths}
