@@ -91,6 +91,23 @@ def test_odd_objects_keep_boxes_and_masks_aligned(shapes, tmp_path, caplog):
     assert "2 objects have no mask" in caplog.text
 
 
+def test_names_and_numbers_as_other_tools_write_them(shapes, tmp_path):
+    def edit(data):
+        names = [" cafe\u0301\xa0disc\x00", "\x1b[32mtri\tangle\x1b[0m", "星\n"]
+        for category, name in zip(data["categories"], names, strict=True):
+            category["name"] = name
+        for row in data["annotations"]:
+            row["bbox"] = list(map(str, row["bbox"]))
+            row["segmentation"] = [list(map(str, row["segmentation"][0]))]
+
+    dataset, plain = opened(shapes, tmp_path, edit), COCODataset(shapes)[0][1]
+    assert dataset.classes == ("caf\xe9 disc", "tri angle", "星")
+    assert_identical(dataset[0][1].bbox, plain.bbox)
+    assert_identical(dataset[0][1].get_field("masks").edges, plain.get_field("masks").edges)
+    with pytest.raises(DetlibError, match="needs an `id` and a `name`"):
+        opened(shapes, tmp_path, lambda data: data["categories"][0].update(name=" "))
+
+
 def test_labels_follow_names_not_ids_or_order(shapes, tmp_path):
     def edit(data):
         ids = {1: 90, 2: 0, 3: 7}

@@ -37,8 +37,7 @@ def test_holes_survive_resizing_and_flipping():
     ring = torch.zeros(40, 60)
     ring[10:30, 10:40], ring[15:25, 20:30] = 1, 0
     masks = SegmentationMask(ring, (60, 40), "mask").resize((120, 80)).transpose(0)
-    # The flip is x -> W - 1 - x, as for boxes, so an edge lands one pixel short of its mirror.
-    expected = ring.repeat_interleave(2, 0).repeat_interleave(2, 1).flip(1).roll(-1, 1)
+    expected = ring.repeat_interleave(2, 0).repeat_interleave(2, 1).flip(1)
     assert_identical(masks.get_mask_tensor().float(), expected)
 
 

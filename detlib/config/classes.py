@@ -3,7 +3,7 @@
 import logging
 
 from detlib.config.catalog import locate_dataset
-from detlib.config.formats.coco import Names
+from detlib.config.formats.coco import Names, class_name
 from detlib.config.node import Config
 from detlib.config.weights import WeightsFile
 from detlib.errors import DetlibError
@@ -22,7 +22,7 @@ def num_classes(cfg: Config) -> int:
 
 def settle_classes(cfg: Config, weights: WeightsFile | None) -> None:
     model, recorded = cfg.MODEL, weights.classes if weights else ()
-    names, origin = model.CLASS_NAMES, "MODEL.CLASS_NAMES"
+    names, origin = tuple(map(class_name, model.CLASS_NAMES)), "MODEL.CLASS_NAMES"
     if not names:
         training = _names_on_disk(cfg, cfg.DATASETS.TRAIN)
         names, origin = training.classes, "the training data"

@@ -83,8 +83,9 @@ class MaskStore:
 
 def _coordinates(piece: Any) -> "array[float]":
     try:
-        coordinates = array("d", piece)
-    except TypeError:
+        numbers = map(float, piece) if piece and isinstance(piece[0], str) else piece
+        coordinates = array("d", numbers)
+    except (TypeError, ValueError):
         raise DetlibError("a polygon must be a flat list of numbers: x, y, x, y, ...") from None
     if len(coordinates) % 2:
         raise DetlibError("a polygon has an odd number of coordinates")

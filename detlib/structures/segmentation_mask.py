@@ -42,9 +42,9 @@ class SegmentationMask:
         return self._derive(self.edges * self.edges.new_tensor([*ratios, *ratios, 1]), size)
 
     def transpose(self, method: int) -> "SegmentationMask":
-        """Flip as boxes flip: x becomes width - 1 - x."""
+        """Bitmaps and RLE flip exactly. In a polygon, as upstream, x becomes width - 1 - x."""
         axis, edges = flip_axis(method), self.edges.clone()
-        edges[:, axis:4:2] = self.size[axis] - edges[:, axis:4:2] - 1
+        edges[:, axis:4:2] = self.size[axis] - edges[:, axis:4:2] - self._in_polygon
         return self._derive(edges, self.size)
 
     def crop(self, box: Sequence[float]) -> "SegmentationMask":
@@ -84,10 +84,13 @@ class SegmentationMask:
         ends = np.cumsum([0, *map(len, outlines)])
         self.edges = torch.from_numpy(np.concatenate([np.zeros((0, 5), np.float32), *outlines]))
         self.ranges = torch.from_numpy(np.stack([ends[:-1], ends[1:]], 1))
+        polygons = [(edges[:, 1] != edges[:, 3]).any() for edges in outlines]  # runs are all level
+        self._in_polygon = torch.from_numpy(np.repeat(polygons, np.diff(ends))).float()[:, None]
 
     def _derive(
         self, edges: Tensor, size: Sequence[Any], ranges: Tensor | None = None, mode: str = ""
     ) -> "SegmentationMask":
         derived = SegmentationMask([], size, mode or self.mode)
         derived.edges, derived.ranges = edges, self.ranges if ranges is None else ranges
+        derived._in_polygon = self._in_polygon
         return derived

@@ -1,6 +1,7 @@
 """Reading a COCO JSON file, and the names in it."""
 
 import json
+import re
 import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
@@ -62,9 +63,10 @@ def read_coco_file(path: Path) -> dict[str, Any]:
         count = len(contents["categories"])
         raise DetlibError(f"{path} lists {count} categories; it needs 1 to {MAX_CATEGORIES:,}.")
     for category in contents["categories"]:
-        if category.get("id") is None or category.get("name") is None:
+        name = category.get("name")
+        if category.get("id") is None or name is None or not class_name(name):
             raise DetlibError(f"{path}: the category {category} needs an `id` and a `name`.")
-        category["name"] = unicodedata.normalize("NFC", str(category["name"])).strip()
+        category["name"] = class_name(name)
     _names[_identity(path)] = names_of(contents)
     return contents
 
@@ -80,6 +82,12 @@ def _parse(data: bytes) -> Any:
 def segmentation_of(row: dict[str, Any]) -> Any:
     value = row.get("segmentation")
     return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else value
+
+
+def class_name(value: Any) -> str:
+    """Names that look the same are the same, and none can steer a terminal."""
+    text = re.sub(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1f\x7f-\x9f\ud800-\udfff]", "", str(value))
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def is_background(name: str) -> bool:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from detlib.config.formats.coco import class_name
 from detlib.errors import DetlibError, bullets
 
 CLASSES = (
@@ -40,7 +41,7 @@ def read_voc(folder: Path, split: str | None) -> dict[str, Any]:
                     {
                         "id": number,
                         "image_id": name,
-                        "category_id": _text(node, "name"),
+                        "category_id": class_name(_text(node, "name")),
                         "bbox": [x1 - 1, y1 - 1, x2 - x1 + 1, y2 - y1 + 1],  # from 1, inclusive
                         "iscrowd": (node.findtext("difficult") or "").strip() == "1",
                     }
