@@ -30,7 +30,7 @@ def _match_key(key: str, available: Mapping[str, str]) -> str | None:
     if ".conv2.conv." in key and _spelling(key) not in available:  # deformable, from ordinary
         if plain := _match_key(key.replace(".conv2.conv.", ".conv2."), available):
             return plain
-    for start in range(max(1, len(parts) - 1)):
+    for start in range(max(1, len(parts) - (parts[-1] in ("weight", "bias")))):
         if source := available.get(_spelling(".".join(parts[start:]))):
             return source
         if _STAGE.fullmatch(parts[start]):

@@ -42,7 +42,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "at most 16,384",
     ),
     (
-        "*_TOP_N* *.BATCH_SIZE_PER_IMAGE *.DETECTIONS_PER_IMG *.NUM_CLASSES",
+        "*_TOP_N* *.DETECTIONS_PER_IMG *.NUM_CLASSES",
         lambda value: value <= 100_000,
         "at most 100,000",
     ),

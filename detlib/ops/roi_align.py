@@ -55,6 +55,8 @@ def _reference(
     pooled = features[0].new_zeros([boxes.size(0), features[0].size(1), size, size])
     for level, feature in enumerate(features):
         rows = torch.nonzero(levels == level)[:, 0]
+        if feature.is_cpu:  # torchvision wants channels first; row by row, that stays in cache
+            feature = feature.transpose(1, 2).contiguous().transpose(1, 2)
         part = torch.ops.torchvision.roi_align(
             feature.float(), rois[rows], scales[level], size, size, sampling_ratio, False
         )
