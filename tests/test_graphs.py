@@ -8,7 +8,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from detlib import GraphRunner, ops, precision
-from detlib.engine.steps import TrainStep, inference_step
+from detlib.engine.steps import TrainStep, evaluating, inference_step
 from detlib.modeling import build_detection_model
 from detlib.solver import make_lr_scheduler, make_optimizer
 from detlib.structures import map_tensors
@@ -61,6 +61,26 @@ def test_replayed_steps_equal_eager_steps(cfg, graphs, dtype, passes):
     tolerance = TOLERANCE if dtype not in ("float16", "half") else {"rtol": 2e-2, "atol": 2e-3}
     torch.testing.assert_close(runs[True], runs[False], **tolerance)
     assert runs[True][0][-1, -1] == 0 < runs[True][0][-2, -1]  # so two mask sizes were replayed
+
+
+def test_adamw_and_validation_between_replays(cfg, graphs):
+    values = {"SOLVER.OPTIMIZER": "AdamW", "SOLVER.BASE_LR": 1e-4, "INPUT.ZOOM_TRAIN": (0.6, 1.5)}
+    values |= {"DATALOADER.ASPECT_RATIO_GROUPING": False}
+    cfg, runs = changed(cfg, values), {}
+    batches = training_batches(cfg, 8, DEVICE, bucketed=True)
+    for enabled in (True, False):
+        cfg = changed(cfg, {"MODEL.CUDA_GRAPHS": enabled})
+        step, scheduler = make_step(cfg)
+        detect, seen = inference_step(cfg, step.model, step.strategy), []
+        for iteration, batch in enumerate(batches):
+            scheduler.seek(iteration)
+            seen.append(step([batch]))
+            with evaluating(step.model):
+                seen.append(detect(batches[0][0]).scores[:, 0])
+        assert [step.gradients.replays, step.update.replays, detect.replays] == [5 * enabled] * 3
+        assert not seen[-1].equal(seen[-3])  # a replay reads the present weights
+        runs[enabled] = seen
+    torch.testing.assert_close(runs[True], runs[False], **TOLERANCE)
 
 
 def test_each_replay_draws_fresh_samples(cfg, graphs):

@@ -50,6 +50,7 @@ def test_a_run_writes_its_files(cfg):
     events = EventAccumulator(str(folder)).Reload().Scalars("loss")
     assert [event.value for event in events] == pytest.approx([row["loss"] for row in rows])
     assert read_json(folder / "inference" / "train" / "metrics.json") == scores["train"]
+    assert not torch.backends.cudnn.benchmark  # it would tune again for every shape
     assert scores["train"]["precision"] == {"strategy": "bfloat16", "observed": "bfloat16"}
 
 
