@@ -6,7 +6,8 @@ import yaml
 
 from detlib.config import ModelCatalog, default_config, resolve
 from detlib.config.catalog import dataset_names, locate_dataset
-from detlib.config.node import flatten, shipped_configs
+from detlib.config.files import shipped_configs
+from detlib.config.node import flatten
 from detlib.engine import load_config
 from detlib.errors import DetlibError
 

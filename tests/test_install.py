@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from detlib.config.node import shipped_configs
+from detlib.config.files import shipped_configs
 
 from helpers import ROOT
 
@@ -41,7 +41,7 @@ def test_it_installs_and_runs_the_demo(tmp_path, route):
     shutil.rmtree(source)
 
     env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    where = "from detlib.config.node import shipped_configs as s; print(s())"
+    where = "from detlib.config.files import shipped_configs as s; print(s())"
     configs = Path(call(sys.executable, "-c", where, env=env).strip())
     assert configs == tmp_path / "site" / "detlib" / "configs"
     assert {p.name for p in configs.glob("*.yaml")} == {

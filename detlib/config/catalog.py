@@ -14,9 +14,11 @@ from detlib.errors import DetlibError, suggest
 
 _OWN_DATA = (
     "To use your own data, give a COCO JSON file: "
-    "DATASETS.TRAIN train.json DATASETS.TEST val.json (or file.json::image_folder).\n"
+    "DATASETS.TRAIN train.json DATASETS.TEST val.json (or file.json::image_folder). "
+    "--config-file finetune.yaml suits small datasets, and needs only DATASETS.TRAIN.\n"
     "To try detlib with no data, run `make demo` or `detlib demo`."
 )
+_BUILT_IN_CLASSES = ("COCODataset", "PascalVOCDataset", "CityScapesDataset")
 _PATHS = {
     "ann_file": "the COCO annotation file",
     "root": "its images in",
@@ -37,9 +39,8 @@ def _built_in() -> dict[str, dict[str, Any]]:
         }
 
     splits = [("2017", "train"), ("2017", "val")]
-    for year, split in splits + [
-        ("2014", s) for s in ("train", "val", "minival", "valminusminival")
-    ]:
+    splits += [("2014", split) for split in ("train", "val", "minival", "valminusminival")]
+    for year, split in splits:
         images = f"coco/{'train' if split == 'train' else 'val'}{year}"
         for prefix, kind in (("", "instances"), ("keypoints_", "person_keypoints")):
             file = f"coco/annotations/{kind}_{split}{year}.json"
@@ -167,11 +168,7 @@ def locate_dataset(cfg: Config, entry: str) -> DatasetSpec:
         except (KeyError, RuntimeError):  # upstream's catalogs raise the latter
             continue
         factory = found["factory"]
-        if isinstance(factory, str) and factory not in (
-            "COCODataset",
-            "PascalVOCDataset",
-            "CityScapesDataset",
-        ):
+        if isinstance(factory, str) and factory not in _BUILT_IN_CLASSES:
             if factory not in defined:
                 raise DetlibError(
                     f"PATHS_CATALOG neither defines nor imports {factory}, for {entry}."

@@ -5,20 +5,17 @@ string and `800` a tuple.
 """
 
 import ast
-import itertools
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 from yacs.config import CfgNode
 
+from detlib.config.files import find_base, find_config_file, read_config_file
 from detlib.errors import DetlibError, suggest
-
-MAX_FILE_BYTES = 2**20
-_MAX_NODES = 200_000  # YAML aliases let a small file expand without end
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
@@ -46,11 +43,9 @@ class Config(CfgNode):
 
     def _merge_file(self, path: Path, children: tuple[Path, ...]) -> None:
         try:
-            values = _read(path)
+            values = read_config_file(path)
             if name := str(values.pop("_BASE_", "")):
-                beside, chain = path.parent / name, (*children, path.resolve())
-                own = beside.is_file() and not beside.samefile(path)
-                base = beside if own else find_config_file(shipped_configs() / name)
+                base, chain = find_base(name, path), (*children, path.resolve())
                 if base.resolve() in chain:
                     raise DetlibError(f"its _BASE_ leads back to {base}.")
                 self._merge_file(base, chain)
@@ -107,61 +102,6 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def to_plain(tree: Mapping[str, Any]) -> dict[str, Any]:
     """Nested dicts, which `torch.load` takes with `weights_only=True`."""
     return {k: to_plain(v) if isinstance(v, Mapping) else v for k, v in tree.items()}
-
-
-def shipped_configs() -> Path:
-    package = Path(__file__).resolve().parents[1]
-    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-
-
-def find_config_file(name: str | os.PathLike[str]) -> Path:
-    path = Path(name).expanduser()
-    shipped = shipped_configs()
-    for candidate in (path, shipped / path, shipped.parent / path):
-        if candidate.is_file():
-            return candidate
-    names = [file.relative_to(shipped).as_posix() for file in shipped.rglob("*.yaml")]
-    raise DetlibError(
-        f"No config file at {path.absolute()}, and no shipped config has that name."
-        f"{suggest(path.name, names)}"
-    )
-
-
-def _read(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise DetlibError("it is over the limit of 1 MiB. Is it really a config?")
-    root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
-    if root is None:
-        return {}
-    if not isinstance(root, yaml.MappingNode):
-        raise DetlibError("expected `KEY: value` lines.")
-    if next(itertools.islice(_nodes(root), _MAX_NODES, None), None):
-        raise DetlibError(f"it expands to more than the limit of {_MAX_NODES:,} values.")
-    values: dict[str, Any] = {}
-    for key, value in _entries(root):
-        if values.setdefault(key, value) != value:
-            raise DetlibError(f"{key} is set twice, to {values[key]!r} and {value!r}.")
-    return values
-
-
-def _nodes(root: yaml.Node) -> Iterator[yaml.Node]:
-    waiting = [root]
-    for node in waiting:
-        if isinstance(node, yaml.CollectionNode):
-            pairs = isinstance(node, yaml.MappingNode)
-            children = [value for _, value in node.value] if pairs else node.value
-            waiting += children
-            yield from children
-
-
-def _entries(node: yaml.Node, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in node.value:
-        if key.value == "<<":
-            yield from _entries(value, prefix)
-        elif isinstance(value, yaml.MappingNode):
-            yield from _entries(value, f"{prefix}{key.value}.")
-        else:
-            yield f"{prefix}{key.value}", yaml.BaseLoader("").construct_document(value)
 
 
 def convert(key: str, value: Any, like: Any) -> Any:

@@ -76,9 +76,8 @@ class Annotations:
         self._image_index = self._index(images, "images")
         self.image_ids = [row["id"] for row in images]
         self.file_names = [row["file_name"] for row in images]
-        self.sizes = np.array([row["size"] for row in images], np.int64).reshape(
-            -1, 2
-        )  # 0: unknown
+        sizes = [row["size"] for row in images]  # 0: unknown
+        self.sizes = np.array(sizes, np.int64).reshape(-1, 2)
 
     def _read_objects(self, rows: list[dict[str, Any]]) -> None:
         category_index = self._index(self.categories, "categories")

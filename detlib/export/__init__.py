@@ -86,9 +86,8 @@ def _write_and_compare(
     )
     # The file runs elsewhere, so the recorded strategy need not suit this machine.
     requested = choose_strategy(cfg, weights, device="cpu")
-    dtype = (
-        torch.float16 if requested.dtype.itemsize == 2 else torch.float32
-    )  # servers take no bf16
+    # Servers take no bfloat16.
+    dtype = torch.float16 if requested.dtype.itemsize == 2 else torch.float32
     trained = load_trained(cfg, weights, precision.build("float32_ieee", cfg.MODEL.DEVICE))
     cfg, strategy = trained.cfg, trained.strategy
     folded = folded_copy(trained.model, dtype)

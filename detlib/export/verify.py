@@ -94,9 +94,8 @@ def _matched(ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: Tolera
     for found, wanted in zip(ours[3:], theirs[3:], strict=True):
         errors = (found[rows] - wanted[columns]).abs()
         if found.size(2) == 3:  # keypoints, of which a few may jump between peaks
-            close = errors[..., 2].mean(1) <= 4 * tolerance.instance * wanted[
-                columns, :, 2
-            ].abs().mean(1).clamp(min=1)
+            scale = wanted[columns, :, 2].abs().mean(1).clamp(min=1)
+            close = errors[..., 2].mean(1) <= 4 * tolerance.instance * scale
             alike[rows, columns] &= close & (errors[..., :2].amax(2).median(1)[0] <= 1.5)
         else:
             alike[rows, columns] &= errors.flatten(1).mean(1) <= tolerance.instance

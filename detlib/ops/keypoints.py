@@ -34,9 +34,8 @@ def heatmap_peaks(heatmaps: Tensor, boxes: Tensor) -> Tensor:
         step = (step / 8).ceil()
         grid = best.reshape(-1, 1, 2) + torch.arange(-8, 9, device=boxes.device)[:, None] * step
         best, logits = _best_of(heatmaps, grid, pixels)
-    points = ((best + 0.5) / pixels).reshape(count, keypoints, 2) * sides[:, None] + boxes[
-        :, None, :2
-    ]
+    shares = ((best + 0.5) / pixels).reshape(count, keypoints, 2)
+    points = shares * sides[:, None] + boxes[:, None, :2]
     return torch.cat([points, logits.reshape(count, keypoints, 1)], 2)
 
 

@@ -1,5 +1,6 @@
 """Finding a strategy by name."""
 
+import re
 from collections.abc import Callable
 from importlib.metadata import entry_points
 from typing import TypeVar
@@ -12,6 +13,8 @@ from detlib.precision.base import Strategy
 from detlib.registry import Registry
 
 _ENTRY_POINTS = "detlib.precision"
+# These Turing cards report the same capability as those with tensor cores.
+_NO_TENSOR_CORES = r"GTX 16|MX[45]|T(400|500|550|600|1000|1200|2000)"
 _STRATEGIES = Registry[type[Strategy]]("DTYPE")
 Subclass = TypeVar("Subclass", bound=type[Strategy])
 
@@ -35,23 +38,7 @@ def default_name(device: torch.device) -> str:
     capability = torch.cuda.get_device_capability(device)
     if capability >= (8, 0):
         return "bfloat16"
-    # Turing cards without tensor cores report the same capability as those with them.
-    name = torch.cuda.get_device_name(device)
-    lacking = any(
-        family in name
-        for family in (
-            "GTX 16",
-            "MX4",
-            "MX5",
-            "T400",
-            "T500",
-            "T550",
-            "T600",
-            "T1000",
-            "T1200",
-            "T2000",
-        )
-    )
+    lacking = re.search(_NO_TENSOR_CORES, torch.cuda.get_device_name(device))
     return "float16" if capability >= (7, 0) and not lacking else "float32"
 
 

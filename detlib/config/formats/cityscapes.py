@@ -12,17 +12,9 @@ from detlib.errors import DetlibError
 
 # The labels that have instances. Their ids in the dataset run from 24.
 CLASSES = (
-    "person",
-    "rider",
-    "car",
-    "truck",
-    "bus",
-    "caravan",
-    "trailer",
-    "train",
-    "motorcycle",
+    "person", "rider", "car", "truck", "bus", "caravan", "trailer", "train", "motorcycle",
     "bicycle",
-)
+)  # fmt: skip
 _FIRST_ID = 24
 
 
