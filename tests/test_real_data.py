@@ -53,3 +53,12 @@ def test_penn_fudan_reaches_upstreams_accuracy(reference, dtype):
     ]
     assert statistics.mean(run["bbox"]["AP"] for run in runs) >= 0.625
     assert statistics.mean(run["segm"]["AP"] for run in runs) >= 0.62
+
+
+@needs_gpu
+def test_the_fine_tuning_config_beats_the_plain_recipe_on_penn_fudan(reference):
+    folder = reference / "data" / "pennfudan"
+    values = {"DATASETS.TRAIN": folder / "train.json", "DATASETS.TEST": folder / "val.json"}
+    scores = engine.train(engine.load_config("finetune.yaml", pairs(values)))["val"]
+    assert scores["bbox"]["AP"] >= 0.72
+    assert scores["segm"]["AP"] >= 0.69
