@@ -188,7 +188,7 @@ def test_a_bad_baseline_is_refused_before_anything_is_timed(shapes, capsys):
 def test_the_other_families_have_a_peer_too(shapes, tmp_path, name):
     values = family_values(name, shapes, tmp_path) | STANDARD_WIDTHS
     values |= {"MODEL.RETINANET.NUM_CONVS": 4, "MODEL.ROI_KEYPOINT_HEAD.CONV_LAYERS": (512,) * 8}
-    values |= {"MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 4, "MODEL.ROI_HEADS.DETECTIONS_PER_IMG": 2}
+    values |= {"MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 6, "MODEL.ROI_HEADS.DETECTIONS_PER_IMG": 2}
     values |= {"TEST.DETECTIONS_PER_IMG": 5}  # below the limit, the +1 in our IoU changes the count
     assert benchmark(shapes, *QUICK, "--peer", "torchvision", values=values) == 0
     ours, peer, ours_inferring, peer_inferring = read_json("b.json")["rows"]
