@@ -6,7 +6,7 @@ import torch
 from helpers import ROOT, read_json, run, run_tool, tiny_arguments
 
 
-def test_the_scripts_train_then_test_in_the_recorded_precision(shapes, tmp_path):
+def test_the_scripts_train_then_test_in_the_recorded_precision(shapes, tmp_path, capsys):
     arguments = ["--config-file", "demo_shapes.yaml", *tiny_arguments(shapes, "run")]
     trained = run_tool("train_net", "--skip-test", *arguments, "DTYPE", "bfloat16")
     assert trained.returncode == 0, trained.stderr
@@ -17,6 +17,8 @@ def test_the_scripts_train_then_test_in_the_recorded_precision(shapes, tmp_path)
     assert "observed bfloat16" in tested.stdout, tested.stderr
     assert read_json(metrics)["precision"] == {"strategy": "bfloat16", "observed": "bfloat16"}
     assert run("test", *arguments, "DTYPE", "float16") == 0
+    assert "only emulate float16" in capsys.readouterr().out
+    assert "only emulate" not in tested.stdout
     assert read_json(metrics)["precision"] == {"strategy": "float16", "observed": "float16"}
 
 

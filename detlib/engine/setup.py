@@ -78,6 +78,8 @@ def report_precision(cfg: Config, model: Any, strategy: Strategy) -> dict[str, s
         "Triton kernels" if ops.kernels_run_on(device) else "reference ops",
         "CUDA graphs" if uses_graphs(cfg, strategy) else "no CUDA graphs",
     )
+    if caveat := strategy.caveat():
+        logger.warning(caveat)
     return {"strategy": strategy.name, "observed": observed["backbone"]}
 
 

@@ -56,6 +56,12 @@ class Strategy:
     def check(self) -> None:
         """Raise a DetlibError if the strategy cannot run on `self.device`."""
 
+    def caveat(self) -> str:
+        """Why it may be slow on `self.device`, for the log."""
+        if self.device.type == "cpu" and self.dtype == torch.float16:
+            return "Most processors only emulate float16. If this is slow, set DTYPE float32."
+        return ""
+
     def prepare(self, model: nn.Module, optimizer: Optimizer | None = None) -> nn.Module:
         """Ready a model that is on the device and holds its weights. Use the module returned."""
         self.model, self._optimizer = model, optimizer
