@@ -1,19 +1,23 @@
 import argparse
 import functools
+import shutil
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 import torchvision
 
+from detlib import engine
 from detlib.checkpoint import DetectronCheckpointer, load_weights
 from detlib.config import resolve
+from detlib.config.node import flatten
 from detlib.config.weights import read_weights
 from detlib.errors import DetlibError
 from detlib.modeling import build_detection_model
 from detlib.structures import Images
 
-from helpers import changed
+from helpers import ROOT, assert_identical, changed, saved, train
 
 STANDARD = {
     "MODEL.RESNETS.STEM_OUT_CHANNELS": 64,
@@ -103,3 +107,21 @@ def test_upstreams_prefix_and_old_format(cfg, checkpoint):
 def test_without_data_the_classes_come_from_the_checkpoint(cfg, checkpoint):
     values = {"DATASETS.TRAIN": "gone.json", "DATASETS.TEST": (), "MODEL.WEIGHT": checkpoint}
     assert resolve(changed(cfg, values)).MODEL.CLASS_NAMES == ("disc", "triangle", "star")
+
+
+def test_a_format_1_checkpoint_opens_whole(shapes):
+    """The file was written by version 0.1.0 after four steps on shapes, and must never be regenerated."""
+    path = Path(shutil.copy(ROOT / "tests" / "checkpoints" / "format_1.pt", "model_final.pth"))
+    written = torch.load(path, weights_only=True)
+    predictor = engine.Predictor(path, device="cpu")
+    assert (predictor.classes, predictor.strategy.name) == (("disc", "triangle", "star"), "float16")
+    assert_identical(predictor.model.state_dict(), written["model"])
+
+    Path("last_checkpoint").write_text(path.name)
+    cfg = engine.load_config(None, base=flatten(written["config"]))
+    values = {"DATASETS.TRAIN": shapes, "DTYPE": "auto", "SOLVER.MAX_ITER": 5}
+    resumed = saved(train(cfg, values | {"SOLVER.BASE_LR": 0, "SOLVER.MOMENTUM": 0}))
+    assert resumed["iteration"] == 5
+    assert resumed["precision"] == written["precision"] | {"clean_steps": 5}
+    assert_identical(resumed["model"], written["model"])
+    assert_identical(resumed["optimizer"]["state"], written["optimizer"]["state"])

@@ -149,12 +149,9 @@ class DatasetSpec:
             return coco.names_in(paths["ann_file"])
         if self.factory == "PascalVOCDataset":
             return coco.names_of(voc.read_voc(paths["data_dir"], self.args.get("split")))
-        classes = (
-            cityscapes.CLASSES
-            if self.factory == "CityScapesDataset"
-            else getattr(self.factory, "CLASSES", ())
-        )
-        classes = tuple(name for name in classes if not coco.is_background(name))
+        if self.factory == "CityScapesDataset":
+            return coco.Names(cityscapes.CLASSES, ())
+        classes = coco.declared_classes(self.factory)
         return (
             coco.Names(classes, tuple(getattr(self.factory, "KEYPOINTS", ()))) if classes else None
         )

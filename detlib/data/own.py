@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from pycocotools import mask as coco_mask
 
-from detlib.config.formats.coco import is_background
+from detlib.config.formats.coco import declared_classes
 from detlib.data.annotations import Annotations
 from detlib.errors import DetlibError
 from detlib.structures import BoxList
@@ -29,9 +29,7 @@ class OwnDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
             args = {**args, "transforms": _unchanged}
         self.source = factory(**args)
         self._name = type(self.source).__name__
-        self._own_classes = [
-            name for name in getattr(factory, "CLASSES", ()) if not is_background(name)
-        ]
+        self._own_classes = declared_classes(factory)
         self.indices = np.arange(len(self.source))
         self.use_classes(self._own_classes)
 

@@ -94,6 +94,12 @@ def is_background(name: str) -> bool:
     return name.strip("_ ").lower() == "background"
 
 
+def declared_classes(dataset_class: Any) -> tuple[str, ...]:
+    """Those in a dataset class's `CLASSES`, if it has them."""
+    names = map(class_name, getattr(dataset_class, "CLASSES", ()))
+    return tuple(name for name in names if not is_background(name))
+
+
 def names_of(contents: dict[str, Any]) -> Names:
     """Distinct class names in the file's order, the first keypoint list, and what it lacks.
 
