@@ -110,7 +110,7 @@ def test_without_data_the_classes_come_from_the_checkpoint(cfg, checkpoint):
 
 
 def test_a_format_1_checkpoint_opens_whole(shapes):
-    """The file was written by version 0.1.0 after four steps on shapes, and must never be regenerated."""
+    """Version 0.1.0 wrote the file, after four steps on shapes. Never regenerate it."""
     path = Path(shutil.copy(ROOT / "tests" / "checkpoints" / "format_1.pt", "model_final.pth"))
     written = torch.load(path, weights_only=True)
     predictor = engine.Predictor(path, device="cpu")
