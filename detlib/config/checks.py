@@ -71,7 +71,7 @@ def check_config(cfg: Config) -> None:
         raise DetlibError(f"The config has {len(problems)} problems:{bullets(problems)}")
 
 
-def _matches(key: str, patterns: str) -> bool:
+def key_matches(key: str, patterns: str) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in patterns.split())
 
 
@@ -81,12 +81,12 @@ def _problems(cfg: Config) -> Iterator[str]:
         value = values[key]
         items = value if isinstance(value, tuple | list) else [value]
         for patterns, test, wording in _RANGES:
-            if _matches(key, patterns) and not all(map(test, items)):
+            if key_matches(key, patterns) and not all(map(test, items)):
                 yield f"{key} must be {wording}, not {value!r}."
                 break
         if len(items) != _LENGTHS.get(key, len(items)):
             yield f"{key} needs {_LENGTHS[key]} values, not {value!r}."
-        if not items and _matches(key, _NOT_EMPTY):
+        if not items and key_matches(key, _NOT_EMPTY):
             yield f"{key} needs at least one value."
 
     for name in ("RPN", "ROI_HEADS", "RETINANET"):

@@ -11,9 +11,8 @@ from detlib.config import Config, resolve
 from detlib.config.catalog import dataset_names
 from detlib.data.labelled import LabelledImages
 from detlib.data.opening import open_splits, with_classes
-from detlib.engine.pictures import labelled_picture, spread
+from detlib.engine.pictures import labelled_picture, save_picture, spread
 from detlib.errors import DetlibError, bullets
-from detlib.files import atomic_write
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +34,7 @@ def check_data(cfg: Config, output: Path, samples: int = 8) -> None:
             folder = output / ("train" if is_train else "test") / name
             for number, index in enumerate(spread(len(dataset), max(0, samples)), 1):
                 stem = Path(dataset.get_img_info(index)["file_name"].replace("\\", "/")).stem
-                with atomic_write(folder / f"{number}-{stem[:50]}.jpg") as file:
-                    labelled_picture(dataset, index).save(file, "JPEG", quality=90)
+                save_picture(labelled_picture(dataset, index), folder / f"{number}-{stem[:50]}.jpg")
     if len(groups) == 2 and (shared := _files(groups[0]) & _files(groups[1])):
         logger.warning("These test images are also trained on:%s", bullets(sorted(shared)))
     logger.info("The data can be used. Pictures of its labels are in %s", output.absolute())

@@ -1,5 +1,6 @@
 """Pictures of a dataset's items."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torchvision.utils import make_grid
 from detlib.data.images import to_tensor
 from detlib.engine.drawing import draw
 from detlib.engine.prediction import Prediction
+from detlib.files import atomic_write
 from detlib.ops import force_kernels, rasterize
 from detlib.structures import BoxList
 from detlib.structures.packing import masks_of
@@ -39,6 +41,11 @@ def labelled_picture(dataset: Any, index: int, found: Prediction | None = None) 
     both.paste(left)
     both.paste(found.resized(image.size).draw(image), (image.width, 0))
     return both
+
+
+def save_picture(picture: Image.Image, path: Path) -> None:
+    with atomic_write(path) as file:
+        picture.save(file, "JPEG", quality=90)
 
 
 def _patches(target: BoxList, size: tuple[int, int]) -> list[tuple[torch.Tensor, int, int]]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from detlib.data.images import image_size, read_image
+from detlib.data.images import check_images, read_image
 from detlib.engine.prediction import Prediction
 from detlib.engine.predictor import Predictor, image_files
 from detlib.errors import DetlibError, bullets
@@ -25,13 +25,8 @@ def predict_files(
 ) -> None:
     """Write `predictions.json`, and to `pictures/` the detections that reach `min_score`."""
     pictures = _picture_paths(inputs, output / "pictures")
-    problems = []
-    for file in pictures:
-        try:
-            image_size(file)
-        except DetlibError as error:
-            problems.append(str(error))
-    if problems:
+    checked = check_images(list(map(str, pictures)), [(0, 0)] * len(pictures))
+    if problems := [result for result in checked if isinstance(result, str)]:
         raise DetlibError(f"Some of the inputs cannot be used:{bullets(problems)}")
 
     def finish(file: Path, prediction: Prediction) -> dict[str, Any]:

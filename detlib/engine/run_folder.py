@@ -6,11 +6,11 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from detlib.checkpoint.checkpointer import last_checkpoint, periodic_checkpoints
 from detlib.config import Config
+from detlib.config.checks import key_matches
 from detlib.config.node import flatten
 from detlib.config.weights import WeightsFile, read_weights
 from detlib.errors import DetlibError, bullets
@@ -39,11 +39,10 @@ def checkpoint_to_resume(cfg: Config) -> WeightsFile | None:
     if latest := last_checkpoint(folder):
         return read_weights(latest)
     found = [*periodic_checkpoints(folder), *folder.glob("model_final.pth")]
-    if found and (folder / "config.yml").is_file():  # killed before it could write its pointer
-        if (weights := read_weights(found[-1])).is_detlib:
-            return weights
     if not (folder / "config.yml").is_file():
         found += folder.glob("model_best.pth")
+    elif found and (weights := read_weights(found[-1])).is_detlib:
+        return weights  # the run was killed before it could write its pointer
     if found:
         raise DetlibError(
             f"{folder.absolute()} holds {found[-1].name} from another run, which training could "
@@ -103,7 +102,7 @@ def check_same_run(cfg: Config, checkpoint: WeightsFile) -> None:
             return key.startswith(_TRAINING_KEYS) and key not in _MACHINE_KEYS
         if key == "MODEL.WEIGHT":
             return _other_start(now[key], before[key], checkpoint)
-        return any(fnmatchcase(key, pattern) for pattern in _MODEL_KEYS.split())
+        return key_matches(key, _MODEL_KEYS)
 
     conflicts = [key for key in changed if starts_another_run(key)]
     if conflicts:

@@ -105,9 +105,8 @@ def find_trained(
     checkpoint, else the config file's MODEL.WEIGHT.
     """
     # Until the checkpoint's config is in, its own extra keys are unknown.
-    cfg = load_config(config_file, overrides) if checkpoint is None else default_config()
-    if str(checkpoint).startswith("catalog://"):
-        cfg = load_config(config_file, overrides)
+    needs_config = checkpoint is None or str(checkpoint).startswith("catalog://")
+    cfg = load_config(config_file, overrides) if needs_config else default_config()
     named = cfg.MODEL.WEIGHT if "MODEL.WEIGHT" in overrides[::2] else ""
     source = checkpoint or named or last_checkpoint(cfg.OUTPUT_DIR) or cfg.MODEL.WEIGHT
     if not source:

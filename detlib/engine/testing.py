@@ -19,7 +19,7 @@ from detlib.data.build import inference_loader
 from detlib.data.opening import open_datasets
 from detlib.engine.encoding import encode_all
 from detlib.engine.inference import detect_batches
-from detlib.engine.pictures import labelled_picture, spread
+from detlib.engine.pictures import labelled_picture, save_picture, spread
 from detlib.engine.prediction import Prediction
 from detlib.engine.setup import (
     PathLike,
@@ -33,7 +33,7 @@ from detlib.engine.steps import evaluating, inference_step
 from detlib.errors import DetlibError
 from detlib.evaluation import check_expected_results, evaluate, image_results
 from detlib.evaluation.results import proposal_results
-from detlib.files import atomic_write, write_json
+from detlib.files import write_json
 from detlib.structures import BoxList
 
 logger = logging.getLogger(__name__)
@@ -48,14 +48,17 @@ Scores = dict[str, dict[str, Any]]  # metrics by dataset name
 class Tester:
     """Scores a model, as often as it changes. Every process must call it."""
 
-    def __init__(self, trained: TrainedModel, datasets: Sequence[Any]) -> None:
+    def __init__(
+        self, trained: TrainedModel, datasets: Sequence[Any], precision: dict[str, str]
+    ) -> None:
+        """`precision` is what `report_precision` returned."""
         self.trained, cfg = trained, trained.cfg
         self.datasets = {
             "_".join(filter(None, [name, getattr(dataset, "part", "")])): dataset
             for name, dataset in zip(dataset_names(cfg), datasets, strict=True)
         }
-        self.pictures: dict[str, dict[int, Image.Image]] = {}  # of the last run, by image index
-        self._precision = report_precision(cfg, trained.model, trained.strategy)
+        self.pictures: dict[str, list[Image.Image]] = {}  # of the last run
+        self._precision = precision
         self._step = inference_step(cfg, trained.model, trained.strategy)
 
     def run(self, output: Path | None, stopping: Callable[[], bool] = lambda: False) -> Scores:
@@ -82,11 +85,10 @@ class Tester:
             )
             if folder:
                 write_json(folder / "metrics.json", scores[name], indent=2)
-            self.pictures[name] = {i: labelled_picture(dataset, i, p) for i, p in samples.items()}
+            self.pictures[name] = [labelled_picture(dataset, i, p) for i, p in samples.items()]
             if folder:
-                for number, picture in enumerate(self.pictures[name].values(), 1):
-                    with atomic_write(folder / "pictures" / f"{number}.jpg") as file:
-                        picture.save(file, "JPEG", quality=90)
+                for number, picture in enumerate(self.pictures[name], 1):
+                    save_picture(picture, folder / "pictures" / f"{number}.jpg")
                 logger.info("Results and pictures are in %s", folder)
         return distributed.all_gather(scores)[0]
 
@@ -145,5 +147,6 @@ def test(
         logger.info("Testing %s", weights.path)
         strategy = choose_strategy(cfg, weights)
         datasets = open_datasets(cfg, is_train=False)
-        tester = Tester(load_trained(cfg, weights, strategy), datasets)
+        trained = load_trained(cfg, weights, strategy)
+        tester = Tester(trained, datasets, report_precision(trained.cfg, trained.model, strategy))
         return as_expected(cfg, tester.run(Path(cfg.OUTPUT_DIR)))

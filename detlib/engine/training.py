@@ -107,12 +107,12 @@ def _run(
     bucketed, shard = uses_graphs(cfg, strategy), distributed.shard()
     loader = training_loader(cfg, train_sets, start, passes=passes, bucketed=bucketed, shard=shard)
     _describe(cfg, train_sets)
-    if not test_sets:  # else the tester does
-        report_precision(cfg, trained.model, strategy)
+    precision = report_precision(cfg, trained.model, strategy)
     with contextlib.closing(Progress(cfg, start, strategy.device)) as progress:
         validation = None
         if test_sets:
-            validation = Validation(Tester(trained, test_sets), checkpointer, progress.events)
+            tester = Tester(trained, test_sets, precision)
+            validation = Validation(tester, checkpointer, progress.events)
         step = TrainStep(cfg, trained.model, strategy, passes)
         Trainer(cfg, step, loader, scheduler, checkpointer, progress, validation).run()
         if validation is None:

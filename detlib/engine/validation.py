@@ -59,7 +59,7 @@ class Validation:
                 for key, value in values.items():
                     if value >= 0:  # -1: nothing to score
                         self.events.add_scalar(f"{name}/{key}", value, iteration)
-                for number, picture in enumerate(self.tester.pictures[name].values(), 1):
+                for number, picture in enumerate(self.tester.pictures[name], 1):
                     pixels = np.asarray(picture.reduce(2))
                     self.events.add_image(f"{name}/{number}", pixels, iteration, dataformats="HWC")
         if scores and periodic:

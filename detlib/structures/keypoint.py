@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -75,9 +75,7 @@ class Keypoints:
             raise DetlibError(f"The keypoint names {self.names} do not say which swap in a mirror.")
         points = self.keypoints[:, order]
         points[..., axis] = self.size[axis] - points[..., axis] - 1
-        flipped = self._derive(points * (points[..., 2:] > 0), self.size)
-        flipped.extra_fields = {name: field[:, order] for name, field in self.extra_fields.items()}
-        return flipped
+        return self._derive(points * (points[..., 2:] > 0), self.size, lambda x: x[:, order])
 
     def crop(self, box: Sequence[int]) -> "Keypoints":
         """Keypoints outside the window become unlabelled."""
@@ -89,23 +87,24 @@ class Keypoints:
         return self._derive(points * (inside & (points[..., 2:] > 0)), size)
 
     def to(self, device: Any) -> "Keypoints":
-        moved = self._derive(self.keypoints.to(device), self.size)
-        moved.extra_fields = {name: field.to(device) for name, field in self.extra_fields.items()}
-        return moved
+        return self._derive(self.keypoints.to(device), self.size, lambda x: x.to(device))
 
     def __getitem__(self, item: Any) -> "Keypoints":
         item = [item] if isinstance(item, int) else item
-        chosen = self._derive(self.keypoints[item], self.size)
-        chosen.extra_fields = {name: field[item] for name, field in self.extra_fields.items()}
-        return chosen
+        return self._derive(self.keypoints[item], self.size, lambda x: x[item])
 
     def __len__(self) -> int:
         return len(self.keypoints)
 
-    def _derive(self, keypoints: Tensor, size: Sequence[int]) -> "Keypoints":
+    def _derive(
+        self,
+        keypoints: Tensor,
+        size: Sequence[int],
+        change: Callable[[Tensor], Tensor] = lambda field: field,
+    ) -> "Keypoints":
         derived = copy.copy(self)
         derived.keypoints, derived.size = keypoints, (size[0], size[1])
-        derived.extra_fields = dict(self.extra_fields)
+        derived.extra_fields = {name: change(field) for name, field in self.extra_fields.items()}
         return derived
 
 
