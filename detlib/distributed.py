@@ -4,13 +4,14 @@ import contextlib
 import datetime
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from detlib.errors import DetlibError
+from detlib.utils.network import choose_host_interface
 
 # How long ranks wait on the host for one that is saving or scoring. A rank that dies closes its
 # connections, which ends the wait at once.
@@ -39,6 +40,7 @@ def launched(device: torch.device) -> Iterator[None]:
     if is_active() or not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         yield
         return
+    choose_host_interface()
     if device.type == "cuda":
         local = int(os.environ.get("LOCAL_RANK", 0))
         if device.index not in (None, local):
@@ -61,6 +63,7 @@ def launched(device: torch.device) -> Iterator[None]:
 
 @functools.cache
 def _host_group_of(world: Any) -> Any:
+    choose_host_interface()
     return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
 
@@ -92,10 +95,22 @@ def all_gather(value: Any) -> list[Any]:
 
 def gather(value: Any) -> list[Any]:
     """Every rank's `value` on the main process; an empty list on the others."""
-    values = [value] * get_world_size() * is_main_process()
+    values = [value] * get_world_size() if is_main_process() else []
     if is_active():
         dist.gather_object(value, values or None, 0, _host_group())
     return values
+
+
+def copy_from_main(tensors: Iterable[torch.Tensor]) -> None:
+    """Give every process the main one's values."""
+    if not is_active():
+        return
+    # A process may still be checking its data, for longer than NCCL's watchdog would wait.
+    synchronize()
+    for tensor in tensors:
+        copy = tensor.contiguous()
+        dist.broadcast(copy, 0)
+        tensor.copy_(copy)
 
 
 def shard() -> tuple[int, int]:

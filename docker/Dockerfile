@@ -1,5 +1,5 @@
 # From the repository's root:  docker build -f docker/Dockerfile -t detlib .
-# For NVIDIA's own apex.amp, add:  --build-arg BASE=nvcr.io/nvidia/pytorch:25.04-py3
+# Any base with torch 2.11 or later will do, NVIDIA's NGC images included: --build-arg BASE=...
 ARG BASE=pytorch/pytorch:2.11.0-cuda12.8-cudnn9-runtime
 FROM ${BASE}
 
@@ -8,16 +8,16 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev python3-dev \
     && rm -rf /var/lib/apt/lists/*
 
-# The NGC images with apex.amp pin an older torch than detlib needs. apex.amp is plain Python, and
-# runs on the newer one. Their pytorch-triton would clash with the triton that torch brings.
-ENV PIP_CONSTRAINT="" PIP_BREAK_SYSTEM_PACKAGES=1 PIP_NO_CACHE_DIR=1
-RUN python -m pip uninstall -y pytorch-triton \
-    && python -m pip install torch==2.11.0 torchvision==0.26.0
-
+ENV PIP_BREAK_SYSTEM_PACKAGES=1 PIP_NO_CACHE_DIR=1
 COPY pyproject.toml setup.py README.md /opt/detlib/
 COPY configs /opt/detlib/configs
 COPY detlib /opt/detlib/detlib
-RUN python -m pip install "/opt/detlib[chart,onnx,timm]" && python -c "import detlib.engine"
+
+# The base's compiled packages, such as apex, only work with the base's own torch. Pinned, it is
+# never replaced: pip refuses a base whose torch is too old.
+RUN python -m pip list --format freeze | grep -E '^(torch|torchvision)==' > /opt/detlib/base.txt \
+    && python -m pip install -r /opt/detlib/base.txt "/opt/detlib[chart,onnx,timm]" \
+    && python -c "import detlib.engine"
 
 WORKDIR /workspace
 CMD ["detlib", "--help"]

@@ -17,6 +17,16 @@ from helpers import tiny_config
 from simulated_graphs import graphs_on_this_machine
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`-m gpu` selects the tests that do something else where there is a GPU."""
+    for item in items:
+        uses_device = "DEVICE" in item.function.__code__.co_names or "graphs" in item.fixturenames
+        skips = any(mark.kwargs.get("reason") == "needs a GPU" for mark in item.iter_markers())
+        if uses_device or skips or item.path.name == "test_kernels.py":
+            item.add_marker(pytest.mark.gpu)
+
+
 @pytest.fixture(autouse=True)
 def _seeded_and_elsewhere(tmp_path, monkeypatch):
     torch.manual_seed(0)

@@ -13,8 +13,8 @@ from PIL import Image
 from detlib.cli.parser import parse
 from detlib.config import default_config
 from detlib.config.files import shipped_configs
-from detlib.config.node import flatten
 from detlib.engine import load_config
+from detlib.utils.nested import flatten
 
 from helpers import ROOT, run
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from detlib.benchmark.breakdown import ORDER
 from detlib.benchmark.report import Row
+from detlib.benchmark.time_by_stage import ORDER
 from detlib.errors import DetlibError
 
 try:

@@ -68,7 +68,7 @@ def measure(
         elapsed, results = one_pass(inputs)
         seconds += elapsed
         work += [contender.work(result) for result in results]
-    peak = torch.cuda.max_memory_allocated(device) / 2**30 if device.type == "cuda" else None
+    peak = torch.cuda.max_memory_reserved(device) / 2**30 if device.type == "cuda" else None
     return {
         "images_per_second": len(work) * len(batches[0].indices) / seconds,
         "step_ms": 1000 * seconds / len(work),

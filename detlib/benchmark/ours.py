@@ -10,7 +10,8 @@ from torch import Tensor
 from detlib import precision
 from detlib.config import Config
 from detlib.data.loader import Batch
-from detlib.engine.steps import TrainStep, inference_step, observe_dtypes
+from detlib.engine.step import TrainStep
+from detlib.inference.step import inference_step, observe_dtypes
 from detlib.modeling import build_detection_model
 from detlib.solver import WarmupMultiStepLR, make_optimizer
 

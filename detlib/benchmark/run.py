@@ -10,21 +10,21 @@ import torch
 from detlib import distributed, precision
 from detlib.benchmark import report, workload
 from detlib.benchmark.baseline import compare, read_baseline
-from detlib.benchmark.breakdown import ORDER
 from detlib.benchmark.environment import describe_environment
 from detlib.benchmark.ours import Weights, warm_train
 from detlib.benchmark.setting import Setting
+from detlib.benchmark.time_by_stage import ORDER
 from detlib.benchmark.torchvision_model import build_model
 from detlib.benchmark.verdict import verdict
 from detlib.checkpoint import DetectronCheckpointer
 from detlib.config import Config, resolve
-from detlib.config.node import flatten
-from detlib.config.resolver import resolve_device
 from detlib.config.weights import read_weights
-from detlib.engine.steps import uses_graphs
 from detlib.errors import DetlibError
-from detlib.files import write_json
+from detlib.inference.step import uses_graphs
 from detlib.modeling import build_detection_model
+from detlib.utils.devices import resolve_device
+from detlib.utils.files import write_json
+from detlib.utils.nested import flatten
 
 logger = logging.getLogger(__name__)
 

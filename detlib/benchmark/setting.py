@@ -6,11 +6,11 @@ import torch
 
 from detlib import distributed
 from detlib.benchmark import workload
-from detlib.benchmark.breakdown import break_down, loader_ms
 from detlib.benchmark.contender import measure, release_memory
 from detlib.benchmark.ours import Ours, Weights
 from detlib.benchmark.report import Row
 from detlib.benchmark.scaling import measure_scaling
+from detlib.benchmark.time_by_stage import break_down, loader_ms
 from detlib.benchmark.torchvision_peer import Torchvision
 from detlib.config import Config
 

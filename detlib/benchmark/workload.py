@@ -6,8 +6,8 @@ import torch
 
 from detlib.config import Config
 from detlib.data.build import image_sizes, training_loader
+from detlib.data.from_config import open_datasets, with_classes
 from detlib.data.loader import Batch, Loader, on_device
-from detlib.data.opening import open_datasets, with_classes
 from detlib.errors import DetlibError
 
 

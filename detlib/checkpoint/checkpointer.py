@@ -12,12 +12,13 @@ from torch.optim import Optimizer
 from detlib.checkpoint.optimizer_state import load_optimizer_state, optimizer_state
 from detlib.checkpoint.weights import load_weights
 from detlib.config import Config, resolve
-from detlib.config.node import flatten, to_plain
-from detlib.config.weights import FORMAT_VERSION, WeightsFile, read_weights
+from detlib.config.weights import read_weights
 from detlib.errors import DetlibError, NonFiniteError
-from detlib.files import atomic_write, write_text
 from detlib.precision import Strategy
-from detlib.structures import map_tensors
+from detlib.pretrained.weights_file import FORMAT_VERSION, WeightsFile
+from detlib.utils.files import atomic_write, write_text
+from detlib.utils.nested import flatten, to_plain
+from detlib.utils.tensors import map_tensors
 
 logger = logging.getLogger(__name__)
 

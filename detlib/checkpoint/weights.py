@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 
 from torch import nn
 
-from detlib.config.weights import WeightsFile
 from detlib.errors import DetlibError, bullets
+from detlib.pretrained.weights_file import WeightsFile
 
 logger = logging.getLogger(__name__)
 

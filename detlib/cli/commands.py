@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from detlib import engine
-from detlib.engine.predict_files import predict_files
+from detlib import Predictor, engine
+from detlib.inference.to_folder import predict_files
 
 
 def train(arguments: Namespace) -> None:
@@ -16,7 +16,7 @@ def test(arguments: Namespace) -> None:
 
 
 def predict(arguments: Namespace) -> None:
-    predictor = engine.Predictor(arguments.ckpt, arguments.config_file, arguments.overrides)
+    predictor = Predictor(arguments.ckpt, arguments.config_file, arguments.overrides)
     predict_files(predictor, arguments.input, arguments.output, arguments.min_score)
 
 

@@ -5,10 +5,18 @@
 
 from detlib.config.catalog import DatasetCatalog
 from detlib.config.defaults import default_config
-from detlib.config.model_catalog import ModelCatalog
 from detlib.config.node import Config
-from detlib.config.resolver import resolve
+from detlib.config.resolver import load_config, resolve
+from detlib.pretrained.model_catalog import ModelCatalog
 
 cfg = default_config()
 
-__all__ = ["Config", "DatasetCatalog", "ModelCatalog", "cfg", "default_config", "resolve"]
+__all__ = [
+    "Config",
+    "DatasetCatalog",
+    "ModelCatalog",
+    "cfg",
+    "default_config",
+    "load_config",
+    "resolve",
+]

@@ -1,16 +1,15 @@
 """What a `DATASETS` entry means: a catalog name, a COCO JSON file, or a Pascal VOC folder."""
 
-import functools
 import os
 import re
-import runpy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from detlib.config.formats import cityscapes, coco, voc
 from detlib.config.node import Config
+from detlib.config.user_code import import_file
 from detlib.errors import DetlibError, suggest
+from detlib.formats import cityscapes, coco, voc
 
 _OWN_DATA = (
     "To use your own data, give a COCO JSON file: "
@@ -94,11 +93,6 @@ class DatasetCatalog:
         return (_built_in() | cls._registered)[name]
 
 
-@functools.cache
-def _run_catalog(path: Path, _changed: int) -> dict[str, Any]:
-    return runpy.run_path(str(path))
-
-
 def own_catalog(cfg: Config) -> dict[str, Any]:
     """The names that the `PATHS_CATALOG` file defines. Only a user's own config can name one."""
     path = _absolute(cfg.PATHS_CATALOG)
@@ -107,7 +101,7 @@ def own_catalog(cfg: Config) -> dict[str, Any]:
         return {}
     if not path.is_file():
         raise DetlibError(f"PATHS_CATALOG names {path}, which does not exist.")
-    return _run_catalog(path, path.stat().st_mtime_ns)
+    return vars(import_file(path))
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from detlib.config.defaults import default_config
-from detlib.config.node import Config, flatten
+from detlib.config.node import Config
 from detlib.errors import DetlibError, bullets
+from detlib.utils.nested import flatten
 
 # Space-separated key patterns, the test for each value (or each item of one), and its wording.
 _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [

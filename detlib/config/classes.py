@@ -3,10 +3,10 @@
 import logging
 
 from detlib.config.catalog import locate_dataset
-from detlib.config.formats.coco import Names, class_name
 from detlib.config.node import Config
-from detlib.config.weights import WeightsFile
 from detlib.errors import DetlibError
+from detlib.formats.coco import Names, class_name
+from detlib.pretrained.weights_file import WeightsFile
 
 logger = logging.getLogger(__name__)
 

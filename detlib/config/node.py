@@ -16,6 +16,7 @@ from yacs.config import CfgNode
 
 from detlib.config.files import find_base, find_config_file, read_config_file
 from detlib.errors import DetlibError, suggest
+from detlib.utils.nested import flatten
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
@@ -86,22 +87,6 @@ class Config(CfgNode):
         keys = list(flatten(self))
         same_name = [k for k in keys if k.split(".")[-1] == key.upper().split(".")[-1]]
         return f" Did you mean {same_name[0]}?" if len(same_name) == 1 else suggest(key, keys)
-
-
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested sections as dotted keys."""
-    flat = {}
-    for name, value in tree.items():
-        if isinstance(value, Mapping):
-            flat.update(flatten(value, f"{prefix}{name}."))
-        else:
-            flat[prefix + name] = value
-    return flat
-
-
-def to_plain(tree: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested dicts, which `torch.load` takes with `weights_only=True`."""
-    return {k: to_plain(v) if isinstance(v, Mapping) else v for k, v in tree.items()}
 
 
 def convert(key: str, value: Any, like: Any) -> Any:

@@ -1,17 +1,32 @@
 """Settling a config's open values, for the scripts and the library alike."""
 
 import math
-
-import torch
+from collections.abc import Sequence
+from typing import Any
 
 from detlib.config.checks import check_config
 from detlib.config.classes import settle_classes
 from detlib.config.defaults import default_config
-from detlib.config.node import Config, convert, flatten
-from detlib.config.weights import WeightsFile, read_weights
-from detlib.errors import DetlibError
+from detlib.config.node import Config, convert
+from detlib.config.weights import read_weights
+from detlib.pretrained.weights_file import WeightsFile
+from detlib.utils.devices import resolve_device
+from detlib.utils.files import PathLike
+from detlib.utils.nested import flatten
 
 _FPN_STRIDE = 32
+
+
+def load_config(
+    config_file: PathLike | None, overrides: Sequence[Any] = (), base: dict[str, Any] | None = None
+) -> Config:
+    """The defaults, then `base`, then the file, then the KEY VALUE pairs."""
+    cfg = default_config()
+    cfg.set_values(base or {}, new_keys=True)
+    if config_file:
+        cfg.merge_from_file(config_file)
+    cfg.merge_from_list(overrides)
+    return checked(cfg)
 
 
 def resolve(cfg: Config, weights: WeightsFile | None = None) -> Config:
@@ -54,20 +69,3 @@ def checked(cfg: Config) -> Config:
         node[name] = convert(key, values[key], default)
     check_config(cfg)
     return cfg
-
-
-def resolve_device(name: str | torch.device) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise DetlibError(f"MODEL.DEVICE must be auto, cpu, cuda or cuda:N, not {name!r}.")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise DetlibError(
-            f"MODEL.DEVICE is {device}, but torch sees {torch.cuda.device_count()} GPUs. "
-            "Set MODEL.DEVICE auto to use what there is."
-        )
-    return device

@@ -1,105 +1,16 @@
-"""Reading a weights file, and recognising what kind it is. Nothing in a file can run code."""
+"""The weights file that a config's value names."""
 
-import pickle
-import zipfile
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import safetensors.torch
-import torch
-from torch import Tensor
-
-from detlib.config import timm_models
-from detlib.config.caffe2 import load_caffe2
 from detlib.config.catalog import own_catalog
-from detlib.config.download import locate_weights
-from detlib.config.model_catalog import ModelCatalog
-from detlib.config.node import Config, flatten
-from detlib.errors import DetlibError
-
-FORMAT_VERSION = 1
-
-_IMAGENET_CONVENTIONS = {
-    "INPUT.TO_BGR255": False,
-    "INPUT.PIXEL_MEAN": [0.485, 0.456, 0.406],
-    "INPUT.PIXEL_STD": [0.229, 0.224, 0.225],
-    "MODEL.RESNETS.STRIDE_IN_1X1": False,
-}
-_IMAGENET_KEYS = {"conv1.weight", "bn1.running_var", "layer1.0.conv1.weight"}
-_IMAGENET_EPSILON = 1e-5
-
-
-@dataclass(frozen=True)
-class WeightsFile:
-    path: Path
-    tensors: dict[str, Tensor]
-    entries: dict[str, Any]  # whatever the file holds beside the weights
-    conventions: dict[str, Any]  # config values that these weights need
-    epsilon: float = 0.0  # what its batch norms add to the variance
-
-    @property
-    def is_detlib(self) -> bool:
-        return "format_version" in self.entries
-
-    @property
-    def classes(self) -> tuple[str, ...]:
-        return tuple(self.entries.get("classes", ())) if self.is_detlib else ()
-
-    @property
-    def config(self) -> dict[str, Any]:
-        """The recorded config as dotted keys; empty if there is none."""
-        return flatten(self.entries["config"]) if self.is_detlib else {}
-
-    @property
-    def precision(self) -> dict[str, Any]:
-        return (self.entries.get("precision") or {}) if self.is_detlib else {}
+from detlib.config.node import Config
+from detlib.pretrained.download import locate_weights
+from detlib.pretrained.model_catalog import ModelCatalog
+from detlib.pretrained.weights_file import WeightsFile, read_weights_file
 
 
 def read_weights(source: str | Path, cfg: Config | None = None) -> WeightsFile:
     """`cfg` gives the catalog for a `catalog://` name, and says if the backbone is timm's."""
     defined = own_catalog(cfg) if cfg else {}
     path = locate_weights(str(source), defined.get("ModelCatalog", ModelCatalog))
-    body = cfg.MODEL.BACKBONE.CONV_BODY if cfg else ""
-    contents = _load(path)
-    entries: dict[str, Any] = {}
-    for key in ("model", "state_dict"):
-        if isinstance(contents, dict) and isinstance(contents.get(key), dict):
-            entries, contents = contents, contents.pop(key)
-    if not isinstance(contents, dict) or not any(isinstance(v, Tensor) for v in contents.values()):
-        raise DetlibError(f"{path} holds no model weights.")
-    tensors = {key: value for key, value in contents.items() if isinstance(value, Tensor)}
-    if all(key.startswith("module.") for key in tensors):
-        tensors = {key.removeprefix("module."): value for key, value in tensors.items()}
-
-    conventions: dict[str, Any] = {}
-    epsilon = 0.0
-    if "format_version" in entries:
-        if entries["format_version"] > FORMAT_VERSION:
-            raise DetlibError(
-                f"{path} has checkpoint format {entries['format_version']}; this detlib reads "
-                f"up to {FORMAT_VERSION}. Upgrade detlib."
-            )
-        recorded = flatten(entries["config"])
-        conventions = {key: recorded[key] for key in _IMAGENET_CONVENTIONS}
-    elif body.startswith(timm_models.PREFIX) and not any(key.startswith("rpn.") for key in tensors):
-        conventions = timm_models.timm_conventions(body.removeprefix(timm_models.PREFIX))
-    elif tensors.keys() >= _IMAGENET_KEYS and path.suffix != ".pkl":
-        conventions, epsilon = _IMAGENET_CONVENTIONS, _IMAGENET_EPSILON
-    return WeightsFile(path, tensors, entries, conventions, epsilon)
-
-
-def _load(path: Path) -> Any:
-    try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        if path.suffix == ".pkl":
-            return load_caffe2(path)
-        return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except Exception as error:  # a damaged file fails in any number of ways
-        if isinstance(error, pickle.UnpicklingError) and "global" in str(error).lower():
-            raise DetlibError(
-                f"{path} holds Python objects, and loading those could run code. Save it again "
-                "with only tensors and plain values."
-            ) from error
-        raise DetlibError(f"{path} is damaged, or is not a weights file.") from error
+    return read_weights_file(path, cfg.MODEL.BACKBONE.CONV_BODY if cfg else "")

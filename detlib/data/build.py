@@ -12,8 +12,8 @@ from torch.utils.data import ConcatDataset
 
 from detlib import distributed
 from detlib.config import Config, resolve
+from detlib.data.from_config import check_trainable, open_datasets, run_length, with_classes
 from detlib.data.loader import BatchMaker, Loader
-from detlib.data.opening import check_trainable, open_datasets, run_length, with_classes
 from detlib.data.sampling import (
     BatchPlan,
     aspect_buckets,

@@ -1,16 +1,14 @@
 """The built-in dataset formats. All are read into COCO's form, and then treated alike."""
 
-import os
 from pathlib import Path
 from typing import Any
 
-from detlib.config.formats.cityscapes import read_cityscapes
-from detlib.config.formats.coco import read_coco_file
-from detlib.config.formats.voc import read_voc
-from detlib.data.annotations import Annotations
-from detlib.data.labelled import LabelledImages
-
-PathLike = str | os.PathLike[str]
+from detlib.data.annotated_dataset import LabelledImages
+from detlib.formats.annotations import Annotations
+from detlib.formats.cityscapes import read_cityscapes
+from detlib.formats.coco import read_coco_file
+from detlib.formats.voc import read_voc
+from detlib.utils.files import PathLike
 
 
 class COCODataset(LabelledImages):

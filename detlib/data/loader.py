@@ -1,10 +1,5 @@
 """Running batch plans in worker processes."""
 
-import os
-import pickle
-import shutil
-import signal
-import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,38 +8,18 @@ import torch
 
 from detlib.data.sampling import BatchPlan
 from detlib.data.transforms import Transform
+from detlib.data.workers import for_sending, worker_setup
 from detlib.errors import DetlibError
-from detlib.structures import Images, Targets, map_tensors, pack_images, pack_targets, to_image_list
-
-_SHARED = "/dev/shm"
+from detlib.structures import Images, Targets, pack_images, pack_targets, to_image_list
+from detlib.utils.devices import side_stream
+from detlib.utils.parallel import usable_cores
+from detlib.utils.tensors import map_tensors
 
 
 class Batch(NamedTuple):
     images: Images
     targets: Targets | None
     indices: list[int]
-
-
-class _ByValue:
-    """Goes from a worker through its pipe, not shared memory, and arrives as what it holds."""
-
-    def __init__(self, value: Any) -> None:
-        self.pickled = pickle.dumps(value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self.pickled,)
-
-
-def _for_sending(batch: Any) -> Any:
-    """Each tensor in shared memory takes a file descriptor, and containers have only 64 MiB."""
-    worker = torch.utils.data.get_worker_info()
-    if worker is None or isinstance(batch, DetlibError):
-        return batch
-    packed = isinstance(batch, Batch)
-    size = (batch.images.pixels if packed else batch[0].tensors).nbytes
-    if os.path.isdir(_SHARED) and shutil.disk_usage(_SHARED).free < 4 * worker.num_workers * size:
-        return _ByValue(batch)
-    return batch if packed else (batch[0], _ByValue(batch[1]), batch[2])
 
 
 @dataclass
@@ -96,14 +71,15 @@ class Loader:
         return self.length
 
     def __iter__(self) -> Iterator[Any]:
+        workers = min(self.workers, self.length, usable_cores())
         for batch in torch.utils.data.DataLoader(
             self.maker,
             batch_size=None,
             sampler=self.plans(),
-            num_workers=min(self.workers, self.length, _usable_cores()),
-            collate_fn=_for_sending,
+            num_workers=workers,
+            collate_fn=for_sending,
             pin_memory=self.pin,
-            worker_init_fn=_obey_only_the_parent,
+            worker_init_fn=worker_setup() if workers else None,
             generator=torch.Generator(),  # leaves the global one alone
         ):
             if isinstance(batch, DetlibError):
@@ -116,29 +92,10 @@ def on_device(batches: Iterable[Batch], device: torch.device) -> Generator[Batch
     if device.type != "cuda":
         yield from batches
         return
-    copies = torch.cuda.Stream(device)
+    copies = side_stream(device, "batches")
     for batch in batches:
         with torch.cuda.stream(copies):
             moved = map_tensors(lambda x: x.to(device, non_blocking=True), batch)
         torch.cuda.current_stream(device).wait_stream(copies)
         map_tensors(lambda x: x.record_stream(torch.cuda.current_stream(device)), moved)
         yield moved
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _obey_only_the_parent(_: int) -> None:
-    """Terminals and schedulers signal every process. The trainer needs workers until it saves."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if not hasattr(signal, "sigwaitinfo"):
-        return
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-
-    def wait() -> None:
-        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
-            pass
-        os._exit(0)
-
-    threading.Thread(target=wait, daemon=True).start()

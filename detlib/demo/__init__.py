@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from detlib.demo.shapes import write_shapes
-from detlib.engine import Predictor, load_config, test, train
-from detlib.engine.predict_files import predict_files
-from detlib.engine.predictor import image_files
+from detlib.engine import load_config, test, train
+from detlib.inference import Predictor
+from detlib.inference.predictor import image_files
+from detlib.inference.to_folder import predict_files
 
 logger = logging.getLogger(__name__)
 

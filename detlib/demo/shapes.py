@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from detlib.files import write_json
+from detlib.utils.files import write_json
 
 # Each shape's distances from its centre, at equal angles.
 _SHAPES = {"disc": [1.0] * 24, "triangle": [1.0] * 3, "star": [1.0, 0.5] * 5}

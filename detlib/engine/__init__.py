@@ -1,10 +1,7 @@
-"""Training, testing and predicting."""
+"""Training and testing."""
 
-from detlib.engine.graphs import GraphRunner
-from detlib.engine.prediction import Prediction
-from detlib.engine.predictor import Predictor
-from detlib.engine.setup import load_config
-from detlib.engine.testing import test
-from detlib.engine.training import train
+from detlib.config import load_config
+from detlib.engine.tester import test
+from detlib.engine.train_run import train
 
-__all__ = ["GraphRunner", "Prediction", "Predictor", "load_config", "test", "train"]
+__all__ = ["load_config", "test", "train"]

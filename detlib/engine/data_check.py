@@ -9,10 +9,10 @@ import numpy as np
 
 from detlib.config import Config, resolve
 from detlib.config.catalog import dataset_names
-from detlib.data.labelled import LabelledImages
-from detlib.data.opening import open_splits, with_classes
-from detlib.engine.pictures import labelled_picture, save_picture, spread
+from detlib.data.annotated_dataset import LabelledImages
+from detlib.data.from_config import open_splits, with_classes
 from detlib.errors import DetlibError, bullets
+from detlib.visualization.dataset_samples import labelled_picture, save_picture, spread
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 from detlib import distributed
 from detlib.config import Config
-from detlib.files import write_text, writing
+from detlib.utils.files import write_text, writing
+from detlib.utils.parallel import usable_cores
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ class Progress:
 
     def __init__(self, cfg: Config, start: int, device: torch.device) -> None:
         self.end, self.images_per_step = cfg.SOLVER.MAX_ITER, cfg.SOLVER.IMS_PER_BATCH
-        self.device = device
+        self.device, self._workers = device, cfg.DATALOADER.NUM_WORKERS
         self.data_seconds = 0.0  # spent waiting for the loader since the last line
         self.events = None  # only one process reports
         if distributed.is_main_process():
@@ -58,7 +59,9 @@ class Progress:
         fields += [f"{name}: {value:.6g}" for name, value in extra.items()]
         fields.append(f"img/s: {row['images_per_second']:.1f}")
         if self.device.type == "cuda":
-            fields.append(f"max mem: {torch.cuda.max_memory_allocated(self.device) / 2**20:.0f}")
+            # A graph's working memory counts as reserved, but not as allocated.
+            row["reserved_mib"] = torch.cuda.max_memory_reserved(self.device) // 2**20
+            fields.append(f"max mem reserved: {row['reserved_mib']} MiB")
         eta = datetime.timedelta(seconds=round(seconds * (self.end - iteration)))
         logger.info("eta: %s  iter: %d  %s", eta, iteration, "  ".join(fields))
         self._note_starvation(waited / seconds)
@@ -82,11 +85,14 @@ class Progress:
         """Speak on the second line running, as the first may only be the workers' start."""
         self._starved_lines = self._starved_lines + 1 if share > _STARVED else 0
         if self._starved_lines % 100 == 2:
+            advice = "Store smaller images on a faster disk, or give the job more cores."
+            if self._workers < usable_cores():
+                advice = "Raise DATALOADER.NUM_WORKERS, or store smaller images on a faster disk."
             logger.warning(
-                "The %s is waiting for data %.0f%% of the time. Raise DATALOADER.NUM_WORKERS, or "
-                "store smaller images on a faster disk.",
+                "The %s is waiting for data %.0f%% of the time. %s",
                 "GPU" if self.device.type == "cuda" else "model",
                 100 * share,
+                advice,
             )
 
     def _field(self, name: str, recent: float | None, total: float, count: int) -> str:

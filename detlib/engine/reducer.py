@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from detlib.precision.base import GradientBuffer
+from detlib.utils.devices import side_stream
 
 _BUCKET_BYTES = 25 * 2**20
 
@@ -33,7 +34,7 @@ class GradientReducer:
 
     def __init__(self, buffers: Sequence[GradientBuffer], device: torch.device) -> None:
         on_gpu = device.type == "cuda"
-        self._stream = torch.cuda.Stream(device) if on_gpu else None
+        self._stream = side_stream(device, "gradients") if on_gpu else None
         self._buckets: list[_Bucket] = []
         for flat, parameters, offsets in buffers:
             end = len(parameters)

@@ -11,9 +11,10 @@ from pathlib import Path
 from detlib.checkpoint.checkpointer import last_checkpoint, periodic_checkpoints
 from detlib.config import Config
 from detlib.config.checks import key_matches
-from detlib.config.node import flatten
-from detlib.config.weights import WeightsFile, read_weights
+from detlib.config.weights import read_weights
 from detlib.errors import DetlibError, bullets
+from detlib.pretrained.weights_file import WeightsFile
+from detlib.utils.nested import flatten
 
 logger = logging.getLogger(__name__)
 

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from detlib.data.workers import workers_outlasting_signals
+
 
 @contextlib.contextmanager
 def stop_signals() -> Iterator[list[int]]:
@@ -26,7 +28,8 @@ def stop_signals() -> Iterator[list[int]]:
     for number in previous:
         signal.signal(number, note)
     try:
-        yield received
+        with workers_outlasting_signals():
+            yield received
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

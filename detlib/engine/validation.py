@@ -17,8 +17,9 @@ from detlib.config import Config
 from detlib.config.weights import read_weights
 from detlib.data.build import inference_loader
 from detlib.data.loader import on_device
-from detlib.engine.steps import evaluating, seed_device
-from detlib.engine.testing import Scores, Tester
+from detlib.engine.tester import Scores, Tester
+from detlib.inference.step import evaluating
+from detlib.utils.devices import seed_device
 
 logger = logging.getLogger(__name__)
 

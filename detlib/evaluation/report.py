@@ -15,8 +15,8 @@ from detlib.evaluation.coco import coco_scores
 from detlib.evaluation.proposals import proposal_recall
 from detlib.evaluation.results import Rows
 from detlib.evaluation.voc import voc_scores
-from detlib.files import atomic_write, write_text
-from detlib.memory import without_gc
+from detlib.utils.files import atomic_write, write_text
+from detlib.utils.memory import without_gc
 
 logger = logging.getLogger(__name__)
 

@@ -13,15 +13,15 @@ import torch
 from detlib import __version__, ops, precision
 from detlib.config import Config
 from detlib.config.classes import num_classes
-from detlib.config.weights import WeightsFile
-from detlib.engine.setup import PathLike, choose_strategy, find_trained, load_trained
-from detlib.engine.steps import observe_dtypes
 from detlib.errors import DetlibError
 from detlib.export import verify
 from detlib.export.serving import folded_copy, output_shapes, serving_model
 from detlib.export.torchscript import METADATA
 from detlib.export.triton_server import model_config
-from detlib.files import atomic_write, write_json, write_text
+from detlib.inference.loading import choose_strategy, find_trained, load_trained
+from detlib.inference.step import observe_dtypes
+from detlib.pretrained.weights_file import WeightsFile
+from detlib.utils.files import PathLike, atomic_write, write_json, write_text
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from detlib import ops
 from detlib.config import Config
+from detlib.data.from_config import open_datasets
 from detlib.data.images import to_tensor
-from detlib.data.opening import open_datasets
 from detlib.data.transforms import resize
 from detlib.errors import DetlibError
 

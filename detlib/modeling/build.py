@@ -8,10 +8,10 @@ from detlib import ops
 from detlib.config import Config, resolve
 from detlib.errors import DetlibError
 from detlib.modeling.backbone import build_backbone
-from detlib.modeling.detector import GeneralizedRCNN
+from detlib.modeling.dense_heads import build_rpn
+from detlib.modeling.detectors.rcnn import GeneralizedRCNN
 from detlib.modeling.normalizer import Normalizer
 from detlib.modeling.roi_heads import build_roi_heads
-from detlib.modeling.rpn import build_rpn
 from detlib.modeling.selection import DetectionSelector
 from detlib.structures import Rois
 

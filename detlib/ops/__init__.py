@@ -2,7 +2,7 @@
 
 from detlib.ops.boxes import box_area, box_iou, box_sides, clip_boxes, decode_boxes, encode_boxes
 from detlib.ops.conv import conv_relu
-from detlib.ops.dispatch import force_kernels, kernels_run_on
+from detlib.ops.dispatch import force_kernels, kernels_run_on, never_wait_on
 from detlib.ops.focal_loss import focal_loss
 from detlib.ops.fold import fold_norm, norm_affine
 from detlib.ops.keypoints import heatmap_peaks, keypoint_cells
@@ -36,6 +36,7 @@ __all__ = [
     "masked_sum",
     "match_boxes",
     "max_pool",
+    "never_wait_on",
     "norm_affine",
     "rasterize",
     "roi_align",

@@ -1,5 +1,6 @@
 """Convolution with its bias, residual and ReLU in one pass."""
 
+import logging
 from typing import Any
 
 import torch
@@ -7,6 +8,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from detlib.ops.dispatch import use_kernel
+
+logger = logging.getLogger(__name__)
+
+# The kinds of convolution that cuDNN has refused to fuse.
+_without_engine: set[tuple[Any, ...]] = set()
 
 
 def conv_relu(
@@ -20,7 +26,7 @@ def conv_relu(
     groups: int,
 ) -> Tensor:
     """relu(conv2d(x, weight, bias) + residual). All tensors have one dtype."""
-    if use_kernel(x):
+    if use_kernel(x, "conv_relu"):
         return torch.ops.detlib.conv_relu(
             x, weight, bias, residual, stride, padding, dilation, groups
         )
@@ -48,7 +54,6 @@ _kernel = torch.library.custom_op("detlib::conv_relu", _reference, mutates_args=
 _kernel.register_fake(_reference)
 
 
-@_kernel.register_kernel("cuda")
 def _cudnn(
     x: Tensor,
     weight: Tensor,
@@ -60,10 +65,32 @@ def _cudnn(
     groups: int,
 ) -> Tensor:
     x, weight = _channels_last(x), _channels_last(weight)
+    residual = None if residual is None else _channels_last(residual)
     layout = [stride] * 2, [padding] * 2, [dilation] * 2, groups
-    if residual is None:
-        return torch.cudnn_convolution_relu(x, weight, bias, *layout)
-    return torch.cudnn_convolution_add_relu(x, weight, _channels_last(residual), 1, bias, *layout)
+    case = (x.device, x.dtype, weight.shape, stride, padding, dilation, residual is None)
+    # cuDNN's fused engines want channels in eights, and are very slow on a stem's three.
+    if x.size(1) % 8 == 0 and case not in _without_engine:
+        try:
+            if residual is None:
+                return torch.cudnn_convolution_relu(x, weight, bias, *layout)
+            return torch.cudnn_convolution_add_relu(x, weight, residual, 1, bias, *layout)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            # If the inputs are at fault, and not cuDNN, then the reference raises too.
+            output = _reference(x, weight, bias, residual, stride, padding, dilation, groups)
+            if not _without_engine:
+                logger.warning(
+                    "cuDNN cannot fuse a convolution of shape %s (%s). Such layers run unfused.",
+                    list(weight.shape),
+                    str(error).strip().partition("\n")[0],
+                )
+            _without_engine.add(case)
+            return output
+    return _reference(x, weight, bias, residual, stride, padding, dilation, groups)
+
+
+_kernel.register_kernel("cuda", _cudnn)
 
 
 def _channels_last(x: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ def focal_loss(logits: Tensor, labels: Tensor, alpha: float, gamma: float) -> Te
     `labels` [...] count from 1; 0 is background and -1 is ignored.
     """
     logits, labels = logits.reshape(-1, logits.size(-1)), labels.reshape(-1)
-    if use_kernel(logits):
+    if use_kernel(logits, "focal_loss"):
         return torch.ops.detlib.focal_loss(logits, labels, alpha, gamma)
     logits, labels = logits.float(), labels[:, None]
     own = (labels - 1).clamp(min=0)

@@ -19,7 +19,7 @@ def fold_norm(weight: Tensor, norm: list[Tensor], dtype: torch.dtype) -> tuple[T
 
     It is redone on every call, in one launch, so there is no cache to go stale.
     """
-    if use_kernel(weight):
+    if use_kernel(weight, "fold_norm"):
         return torch.ops.detlib.fold_norm(weight, norm[0], norm[1], norm[2], norm[3], dtype)
     scale, shift = norm_affine(norm)
     return (weight.float() * scale[:, None, None, None]).to(dtype), shift.to(dtype)

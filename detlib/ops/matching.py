@@ -16,7 +16,7 @@ def match_boxes(
     least `high`; -1, background, if it is under `low`; -2, ignored, in between. With
     `low_quality`, a box that is some object's best overlap also keeps its own best object.
     """
-    if use_kernel(boxes):
+    if use_kernel(boxes, "match_boxes"):
         return torch.ops.detlib.match_boxes(
             boxes.float(), objects.float(), valid, high, low, low_quality
         )

@@ -18,7 +18,7 @@ def batched_nms(
     """
     if threshold <= 0:
         threshold = 2.0
-    if use_kernel(boxes):
+    if use_kernel(boxes, "batched_nms"):
         return torch.ops.detlib.batched_nms(boxes.float(), valid, threshold, limit, labels)
     return _reference(boxes.float(), valid, threshold, limit, labels)
 

@@ -13,7 +13,7 @@ def max_pool(x: Tensor) -> Tensor:
     On CUDA torch always writes an int64 index beside each value, four times the output's bytes
     in 16 bits. A frozen stem has no use for them.
     """
-    if use_kernel(x) and not x.requires_grad:
+    if use_kernel(x, "max_pool") and not x.requires_grad:
         return torch.ops.detlib.max_pool(x)
     return F.max_pool2d(x, 3, 2, 1)
 

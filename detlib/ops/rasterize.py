@@ -24,7 +24,7 @@ def rasterize(edges: Tensor, ranges: Tensor, boxes: Tensor, height: int, width: 
     extent = (boxes[:, 2:] - boxes[:, :2]).clamp(min=1e-3).double()
     zoom = torch.stack([width / extent[:, 0], height / extent[:, 1]], 1).float()
     windows = torch.cat([boxes[:, :2], zoom], 1)
-    if use_kernel(boxes):
+    if use_kernel(boxes, "rasterize"):
         return torch.ops.detlib.rasterize(edges, ranges, windows, height, width)
     masks = torch.zeros([boxes.size(0), height, width], dtype=torch.bool, device=boxes.device)
     if boxes.size(0) > 0:

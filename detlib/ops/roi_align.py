@@ -35,7 +35,7 @@ def roi_align(
     """
     features, boxes = features[: len(scales)], boxes.detach().float()
     levels = torch.where(valid, roi_levels(boxes, scales), -1)
-    if use_kernel(boxes):
+    if use_kernel(boxes, "roi_align"):
         return torch.ops.detlib.roi_align(
             features, boxes, images, levels, scales, size, sampling_ratio
         )

@@ -14,7 +14,7 @@ def add_upsampled(x: Tensor, bias: Tensor | None, coarse: Tensor | None) -> Tens
 
     `F.interpolate` would write the enlarged map out first, and in float32 under CUDA autocast.
     """
-    if use_kernel(x):
+    if use_kernel(x, "add_upsampled"):
         return torch.ops.detlib.add_upsampled(x, bias, coarse)
     if coarse is None:
         return x if bias is None else x + bias.to(x.dtype)[:, None, None]

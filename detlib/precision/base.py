@@ -12,6 +12,7 @@ from detlib.errors import DetlibError
 from detlib.precision.flat import FlatLayout
 from detlib.precision.loss_scale import LossScale
 from detlib.precision.optimizers import create_momentum, guarded_step, parameters_of
+from detlib.precision.tf32 import using_tf32
 
 
 class GradientBuffer(NamedTuple):
@@ -93,13 +94,13 @@ class Strategy:
     @contextlib.contextmanager
     def autocast(self) -> Iterator[None]:
         """Wraps the forward pass and the loss, in training and inference."""
-        with self._backend_flags():
+        with using_tf32(self.tf32):
             yield
 
     def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
         """Add the loss's gradients; call it several times before `step` to accumulate."""
         self._attach_gradients()
-        with self._backend_flags(), self._scaled(loss) as scaled:
+        with using_tf32(self.tf32), self._scaled(loss) as scaled:
             scaled.backward(retain_graph=retain_graph)
 
     @contextlib.contextmanager
@@ -146,15 +147,3 @@ class Strategy:
                 if parameter.grad is not None:  # from a backward pass that was not ours
                     gradient.copy_(parameter.grad)
                 parameter.grad = gradient
-
-    @contextlib.contextmanager
-    def _backend_flags(self) -> Iterator[None]:
-        flags: list[Any] = [torch.backends.cudnn, torch.backends.cuda.matmul]
-        changed = [flag for flag in flags if flag.allow_tf32 != self.tf32]
-        for flag in changed:
-            flag.allow_tf32 = self.tf32
-        try:
-            yield
-        finally:
-            for flag in changed:
-                flag.allow_tf32 = not self.tf32

@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from detlib.precision.registry import build
+from detlib.precision.tf32 import tf32_settings
 
 Device = str | torch.device
 
@@ -156,9 +157,9 @@ def resuming_equals_an_unbroken_run(name: str, device: Device) -> None:
 
 def global_flags_are_restored_after_an_exception(name: str, device: Device) -> None:
     def flags() -> list[Any]:
-        tf32 = [torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32]
         autocast = [torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")]
-        return [*tf32, *autocast, torch._C._get_graph_executor_optimize(), F.conv2d, torch.cat]
+        optimising = torch._C._get_graph_executor_optimize()
+        return [*tf32_settings(), *autocast, optimising, F.conv2d, torch.cat]
 
     before = flags()
     run = _Run(name, device)

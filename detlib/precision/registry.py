@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import torch
 
-from detlib.config.resolver import resolve_device
 from detlib.errors import DetlibError, suggest
 from detlib.precision.base import Strategy
 from detlib.registry import Registry
+from detlib.utils.devices import resolve_device
 
 _ENTRY_POINTS = "detlib.precision"
 # These Turing cards report the same capability as those with tensor cores.

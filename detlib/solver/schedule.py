@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from detlib.config import Config
-from detlib.data.opening import run_length
+from detlib.data.from_config import run_length
 
 
 class WarmupMultiStepLR(LRScheduler):

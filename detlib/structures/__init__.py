@@ -5,7 +5,7 @@ from detlib.structures.bounding_box import BoxList
 from detlib.structures.boxlist_ops import boxlist_iou, boxlist_nms, cat_boxlist, remove_small_boxes
 from detlib.structures.image_list import ImageList, to_image_list
 from detlib.structures.keypoint import Keypoints, PersonKeypoints
-from detlib.structures.packing import map_tensors, pack_images, pack_targets, unpack_detections
+from detlib.structures.packing import pack_images, pack_targets, unpack_detections
 from detlib.structures.pasting import encode_masks, paste_masks
 from detlib.structures.segmentation_mask import SegmentationMask
 
@@ -23,7 +23,6 @@ __all__ = [
     "boxlist_nms",
     "cat_boxlist",
     "encode_masks",
-    "map_tensors",
     "pack_images",
     "pack_targets",
     "paste_masks",

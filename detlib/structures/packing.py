@@ -1,10 +1,8 @@
 """The library boundary: between per-image objects and the model's padded tensors."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from detlib.errors import DetlibError, NonFiniteError
 from detlib.structures.batch import Detections, Images, Targets
@@ -17,18 +15,6 @@ from detlib.structures.segmentation_mask import SegmentationMask
 # time follows the real counts, not these.
 _OBJECT_CAPACITY = 128
 _EDGE_CAPACITY_PER_IMAGE = 8192
-
-
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Apply `function` to each tensor in nested tuples, named tuples, lists and dicts."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, dict):
-        return {key: map_tensors(function, item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        items = [map_tensors(function, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
 
 
 def pack_images(images: ImageList) -> Images:

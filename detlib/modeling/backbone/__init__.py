@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from detlib.config import Config, timm_models
+from detlib.config import Config
 from detlib.errors import DetlibError
 from detlib.modeling.backbone.fpn import FPN, P6P7, Subsampled
 from detlib.modeling.backbone.resnet import ResNet
 from detlib.modeling.backbone.timm_body import TimmBody
 from detlib.modeling.norms import group_norm_maker
 from detlib.modeling.registry import BACKBONES
+from detlib.pretrained import timm_models
 
 _DEPTHS = {
     "R-14": (1, 1, 1, 1),

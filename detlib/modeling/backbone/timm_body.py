@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from detlib.config.timm_models import import_timm
 from detlib.errors import DetlibError
 from detlib.modeling.layers import FrozenBatchNorm2d
+from detlib.pretrained.timm_models import import_timm
 
 _STRIDES = (4, 8, 16, 32)
 # Models with position embeddings or windows each have their own way to take any image size.

@@ -6,8 +6,8 @@ from torch.nn import functional as F
 
 from detlib import ops
 from detlib.modeling.box_coder import BoxCoder
+from detlib.modeling.dense_heads.proposals import Proposals
 from detlib.modeling.roi_heads.pooler import flat_rois, pick, unflatten
-from detlib.modeling.rpn.proposals import Proposals
 from detlib.modeling.sampler import Sampler, Samples
 from detlib.modeling.selection import Candidates, all_finite
 from detlib.structures import Targets

@@ -218,6 +218,7 @@ def backward(
     starts = torch.searchsorted(keys, groups, out_int32=True)
     sorted_boxes = boxes.index_select(0, order)
     block = _channel_block(channels)
+    tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
     for level, (gradient, scale) in enumerate(zip(gradients, scales, strict=True)):
         height, width = gradient.shape[2:]
         tiles = triton.cdiv(height, _TILE) * triton.cdiv(width, _TILE)
@@ -238,7 +239,7 @@ def backward(
             SIZE=grad.size(2),
             RATIO=sampling_ratio,
             # It only affects float32, where three TF32 products give float32's accuracy.
-            PRECISION="tf32" if torch.backends.cudnn.allow_tf32 else "tf32x3",
+            PRECISION="tf32" if tf32 else "tf32x3",
             TILE=_TILE,
             BINS=64,
             SCAN=128,

@@ -1,0 +1,168 @@
+"""Images with checked annotations: the dataset behind every built-in format."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from detlib.data.image_folder import find_images
+from detlib.data.images import check_images, read_image
+from detlib.errors import DetlibError, bullets
+from detlib.formats.annotations import Annotations
+from detlib.structures import BoxList, Keypoints, SegmentationMask
+from detlib.structures.keypoint import PERSON_NAMES, mirror_order
+
+logger = logging.getLogger(__name__)
+
+
+class LabelledImages(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
+    """Items are (image, BoxList, index). Annotations and image headers are checked up front.
+
+    Crowds and boxes without area are left out of the targets, but still count in evaluation.
+    """
+
+    def __init__(
+        self,
+        annotations: Annotations,
+        root: Path | None,
+        transforms: Callable[[Any, BoxList], tuple[Any, BoxList]] | None = None,
+        decode: bool = False,
+    ) -> None:
+        """`decode` checks the whole of each image, and not only its header."""
+        self.annotations = data = annotations
+        self.transforms = transforms
+        self.with_masks = self.with_keypoints = True
+        self.part = ""  # which of the file's images these are, if they were split
+        self.paths = np.array(find_images(data.path, root, data.file_names))
+        self._check_images(decode)
+        data.raise_problems()
+
+        corners = np.hstack([data.boxes[:, :2], data.boxes[:, :2] + data.boxes[:, 2:]])
+        corners = corners.clip(0, np.tile(data.sizes[data.images], 2))
+        self.has_area = (corners[:, 2:] > corners[:, :2]).all(1)
+        # By half its size: more than a labelling tool's slip.
+        self._overhangs = self.has_area & (
+            (corners[:, 2:] - corners[:, :2]).prod(1) < data.boxes[:, 2:].prod(1) / 2
+        )
+        self.trainable: Any = self.has_area & ~data.crowds
+        self.indices = np.arange(len(data.sizes))  # of each item among the file's images
+        unnamed = PERSON_NAMES if data.num_keypoints == len(PERSON_NAMES) else ()
+        self.keypoint_names = data.names.keypoints or unnamed
+        self.use_classes(data.names.classes)
+
+    def keep_images_with(self, amounts: Any, least: int) -> None:
+        """Keep the images whose objects' `amounts` add up to `least` or more."""
+        totals = np.bincount(self.annotations.images, amounts, len(self.annotations.sizes))
+        self.indices = np.flatnonzero(totals >= least)
+
+    def use_keypoints(self, names: Sequence[str], count: int) -> None:
+        """Put the keypoints in the model's order, by name where both have names."""
+        data, own = self.annotations, self.keypoint_names
+        if not data.keypoints.size:
+            return
+        if data.num_keypoints != count or (
+            names and data.names.keypoints and sorted(names) != sorted(own)
+        ):
+            raise DetlibError(
+                f"{data.path} has the {data.num_keypoints} keypoints {own}, "
+                f"but the model has {count}: {tuple(names)}."
+            )
+        if names and data.names.keypoints and tuple(names) != own:
+            data.keypoints = data.keypoints[:, [own.index(name) for name in names]]
+        self.keypoint_names = tuple(names) or own
+
+    def use_classes(self, classes: Sequence[str]) -> None:
+        """Number the labels by their names' places in `classes`, from 1."""
+        data = self.annotations
+        label_of = {name: label for label, name in enumerate(classes, 1)}
+        used = set(np.unique(data.category_indices).tolist())
+        self.classes = tuple(classes)
+        self.category_ids: dict[int, Any] = {}  # label -> the file's own id
+        unknown = []
+        for index, category in enumerate(data.categories):
+            label = label_of.get(category["name"])
+            if label is None:
+                unknown += [category["name"]] * (index in used)
+            elif index in used:  # of two with one name, the one in use
+                self.category_ids[label] = category["id"]
+            else:
+                self.category_ids.setdefault(label, category["id"])
+        if unknown:
+            raise DetlibError(
+                f"{data.path} has objects of classes that the model does not know:"
+                f"{bullets(unknown)}\nThe model's classes are: {', '.join(classes)}."
+            )
+        by_category = np.array([label_of.get(c["name"], 0) for c in data.categories], np.int64)
+        self.labels = by_category[data.category_indices]
+
+    def report_training_gaps(self) -> None:
+        """Log the objects that training leaves out, or trains without a mask."""
+        data = self.annotations
+        gaps = {"have no area inside their image, and are left out": ~self.has_area & ~data.crowds}
+        gaps["lie mostly outside their image (is bbox x, y, width, height?)"] = self._overhangs
+        if self.with_masks and data.masks.any:
+            gaps["have no mask, and train their box only"] = self.trainable & ~data.masks.present
+        if (
+            self.with_keypoints
+            and data.keypoints.size
+            and mirror_order(self.keypoint_names) is None
+        ):
+            logger.info(
+                "%s: no keypoint names pair up as left and right, so its images are not flipped",
+                data.path,
+            )
+        for reason, affected in gaps.items():
+            if affected.any():
+                names = [data.describe(index) for index in np.flatnonzero(affected)]
+                logger.warning(
+                    "%s: %d objects %s:%s", data.path, len(names), reason, bullets(names)
+                )
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def get_img_info(self, index: int) -> dict[str, Any]:
+        data, image = self.annotations, self.indices[index]
+        width, height = data.sizes[image].tolist()
+        name = data.file_names[image]
+        return {"id": data.image_ids[image], "file_name": name, "width": width, "height": height}
+
+    def __getitem__(self, index: int) -> tuple[Any, BoxList, int]:
+        data, position = self.annotations, self.indices[index]
+        size = tuple(data.sizes[position].tolist())
+        image = read_image(Path(self.paths[position]), size)
+        objects = data.objects(position)
+        objects = objects[self.trainable[objects]]
+        target = BoxList(data.boxes[objects], size, "xywh").convert("xyxy")
+        target.add_field("labels", torch.from_numpy(self.labels[objects]))
+        if self.with_masks and data.masks.any:
+            outlines = [data.masks.edges(i) for i in objects]
+            target.add_field("masks", SegmentationMask.from_outlines(outlines, size))
+        if self.with_keypoints and data.keypoints.size:
+            target.add_field(
+                "keypoints", Keypoints(data.keypoints[objects], size, self.keypoint_names)
+            )
+        target = target.clip_to_image(remove_empty=False)
+        if self.transforms is not None:
+            image, target = self.transforms(image, target)
+        return image, target, index
+
+    def _check_images(self, decode: bool) -> None:
+        data = self.annotations
+        results = check_images(self.paths.tolist(), data.sizes.tolist(), decode)
+        for position, result in enumerate(results):
+            if isinstance(result, str):
+                data.problems.append(result)
+            else:
+                data.sizes[position] = result
+        rle_sizes = data.masks.rle_sizes
+        for index in np.flatnonzero(
+            rle_sizes.any(1) & (rle_sizes != data.sizes[data.images]).any(1)
+        ):
+            width, height = rle_sizes[index]
+            data.problems.append(
+                f"The RLE of {data.describe(index)} is {width}x{height}, not its image's size."
+            )

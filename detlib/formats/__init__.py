@@ -1,0 +1,1 @@
+"""Readers of annotation formats. Each returns COCO's form, which `Annotations` checks."""

@@ -1,0 +1,131 @@
+"""From a command's arguments to a config, a strategy and a loaded model."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from detlib import ops, precision
+from detlib.checkpoint import last_checkpoint, load_weights
+from detlib.config import Config, default_config, load_config, resolve
+from detlib.config.classes import HEAD_KEYS
+from detlib.config.weights import read_weights
+from detlib.errors import DetlibError
+from detlib.inference.step import observe_dtypes, uses_graphs
+from detlib.modeling import build_detection_model
+from detlib.precision import Strategy
+from detlib.pretrained.weights_file import WeightsFile
+from detlib.utils.devices import resolve_device
+from detlib.utils.files import PathLike
+
+logger = logging.getLogger(__name__)
+
+
+# What a checkpoint's config says about the run that wrote it, rather than about the model.
+# PATHS_CATALOG is among them because it is code, which a checkpoint must not be able to run.
+_NOT_INHERITED = (
+    "PATHS_CATALOG",
+    "DTYPE",
+    "MODEL.DEVICE",
+    "MODEL.WEIGHT",
+    "OUTPUT_DIR",
+    "TEST.EXPECTED_RESULTS",
+)
+
+
+def choose_strategy(
+    cfg: Config, restoring: WeightsFile | None = None, device: str = ""
+) -> Strategy:
+    """An explicit DTYPE, else the one that the checkpoint recorded, else the device's best."""
+    recorded = restoring.precision.get("strategy") if restoring else None
+    name = recorded if recorded and cfg.DTYPE == "auto" else cfg.DTYPE
+    if recorded and name != recorded:
+        logger.info("DTYPE %s overrides the checkpoint's %s", name, recorded)
+    elif recorded:
+        logger.info("Restoring DTYPE %s from the checkpoint", name)
+    if name == "auto":
+        name = precision.default_name(resolve_device(cfg.MODEL.DEVICE))
+    strategy = precision.build(name, device or cfg.MODEL.DEVICE)
+    if strategy.device.type == "cuda" and strategy.device.index is not None:
+        torch.cuda.set_device(strategy.device)
+    return strategy
+
+
+def report_precision(cfg: Config, model: Any, strategy: Strategy) -> dict[str, str]:
+    """Log what really runs, and return it as `metrics.json` records it."""
+    device, observed = strategy.device, observe_dtypes(model, strategy)
+    logger.info(
+        "DTYPE %s (backend %s) on %s: observed %s in the backbone and %s in the heads; %s, %s",
+        strategy.name,
+        strategy.backend,
+        torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU",
+        observed["backbone"],
+        observed["heads"],
+        "Triton kernels" if ops.kernels_run_on(device) else "reference ops",
+        "CUDA graphs" if uses_graphs(cfg, strategy) else "no CUDA graphs",
+    )
+    if caveat := strategy.caveat():
+        logger.warning(caveat)
+    return {"strategy": strategy.name, "observed": observed["backbone"]}
+
+
+@dataclass
+class TrainedModel:
+    """A model ready for inference, with what it was built from."""
+
+    cfg: Config
+    strategy: Strategy
+    model: Any
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return ("object",) if self.model.proposals_only else self.cfg.MODEL.CLASS_NAMES
+
+
+def find_trained(
+    checkpoint: PathLike | None, config_file: PathLike | None = None, overrides: Sequence[Any] = ()
+) -> tuple[Config, WeightsFile]:
+    """The weights to test, and their config, not yet resolved.
+
+    They are `checkpoint`, else a MODEL.WEIGHT among the overrides, else OUTPUT_DIR's last
+    checkpoint, else the config file's MODEL.WEIGHT.
+    """
+    # Until the checkpoint's config is in, its own extra keys are unknown.
+    needs_config = checkpoint is None or str(checkpoint).startswith("catalog://")
+    cfg = load_config(config_file, overrides) if needs_config else default_config()
+    named = cfg.MODEL.WEIGHT if "MODEL.WEIGHT" in overrides[::2] else ""
+    source = checkpoint or named or last_checkpoint(cfg.OUTPUT_DIR) or cfg.MODEL.WEIGHT
+    if not source:
+        raise DetlibError(
+            f"There are no weights to test: {os.path.abspath(cfg.OUTPUT_DIR)} holds no checkpoint. "
+            "Give --ckpt, or the OUTPUT_DIR of a training run."
+        )
+    weights = read_weights(os.fspath(source), cfg)
+    if not weights.is_detlib and not config_file and not overrides:
+        raise DetlibError(f"{weights.path} records no config, so it needs a config file.")
+    base = {key: value for key, value in weights.config.items() if key not in _NOT_INHERITED}
+    if not config_file:
+        base["OUTPUT_DIR"] = str(weights.path.parent) if weights.is_detlib else "."
+    cfg = load_config(config_file, overrides, base)
+    cfg.MODEL.WEIGHT = str(weights.path)
+    for key in HEAD_KEYS.values():  # training drops a head that its data has no labels for
+        if weights.config.get(f"MODEL.{key}") is False and f"MODEL.{key}" not in overrides[::2]:
+            cfg.MODEL[key] = False
+    if weights.classes:  # the labels mean what they meant in training
+        cfg.MODEL.CLASS_NAMES = weights.classes
+        cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES = cfg.MODEL.RETINANET.NUM_CLASSES = 0
+    return cfg, weights
+
+
+def load_trained(
+    cfg: Config, weights: WeightsFile, strategy: Strategy | None = None
+) -> TrainedModel:
+    strategy = strategy or choose_strategy(cfg, weights)
+    cfg = resolve(cfg, weights)
+    model = build_detection_model(cfg)
+    load_weights(model, weights, complete=True)
+    model.to(strategy.device).eval().requires_grad_(False)
+    return TrainedModel(cfg, strategy, strategy.prepare(model))

@@ -1,0 +1,78 @@
+"""What the predictor found in one image."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from detlib.evaluation import image_results
+from detlib.structures import BoxList, paste_masks
+from detlib.structures.pasting import mask_patches
+from detlib.visualization.overlay import draw
+
+
+class Prediction:
+    """Detections in the original image's pixels, best first, on the CPU.
+
+    `boxes` is [N, 4]: x1, y1, x2, y2, inclusive. `labels` count from 1. `size` is width, height.
+    `keypoints` is [N, K, 3]: x, y and the peak's logit; None if the model has no such head.
+    """
+
+    def __init__(self, detections: BoxList, classes: Sequence[str], mask_threshold: float) -> None:
+        order = detections.get_field("scores").argsort(descending=True, stable=True)
+        self.boxlist = detections[order]
+        self.size = detections.size
+        self.boxes: Tensor = self.boxlist.bbox
+        self.scores: Tensor = self.boxlist.get_field("scores")
+        self.labels: Tensor = self.boxlist.get_field("labels")
+        self.keypoints: Tensor | None = None
+        if detections.has_field("keypoints"):
+            points = self.boxlist.get_field("keypoints")
+            self.keypoints = torch.cat(
+                [points.keypoints[..., :2], points.get_field("logits")[..., None]], 2
+            )
+        self.class_names = [classes[i - 1] if classes else str(i) for i in self.labels.tolist()]
+        self._classes, self._mask_threshold = classes, mask_threshold
+
+    def __len__(self) -> int:
+        return len(self.boxes)
+
+    def __repr__(self) -> str:
+        return f"Prediction({', '.join(self._captions()) or 'nothing'})"
+
+    def above(self, score: float) -> "Prediction":
+        """The detections that score at least `score`."""
+        return Prediction(self.boxlist[self.scores >= score], self._classes, self._mask_threshold)
+
+    def resized(self, size: tuple[int, int]) -> "Prediction":
+        """The same detections on the image resized to `size`."""
+        return Prediction(self.boxlist.resize(size), self._classes, self._mask_threshold)
+
+    @functools.cached_property
+    def masks(self) -> Tensor | None:
+        """[N, H, W] booleans, made on first use; None if the model has no mask head."""
+        if not self.boxlist.has_field("mask"):
+            return None
+        return paste_masks(self.boxlist, self._mask_threshold)
+
+    def to_json(self) -> list[dict[str, Any]]:
+        """A dict for each detection, with COCO's `bbox` (x, y, width, height) and RLE."""
+        rows: list[dict[str, Any]] = [{"class_name": name} for name in self.class_names]
+        for task_rows in image_results(self.boxlist, self._mask_threshold).values():
+            for row, result in zip(rows, task_rows, strict=True):
+                row["label"] = result.pop("category_id")
+                row.update(result)
+        return rows
+
+    def draw(self, image: Image.Image) -> Image.Image:
+        """A copy of `image` with the detections on it."""
+        has_masks = self.boxlist.has_field("mask")
+        patches = mask_patches(self.boxlist, self._mask_threshold) if has_masks else ()
+        return draw(image, self.boxlist, self._captions(), patches)
+
+    def _captions(self) -> list[str]:
+        pairs = zip(self.class_names, self.scores.tolist(), strict=True)
+        return [f"{name} {score:.2f}" for name, score in pairs]

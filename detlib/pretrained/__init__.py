@@ -1,0 +1,1 @@
+"""Finding, downloading, recognising and converting weights files."""

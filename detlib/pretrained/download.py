@@ -1,0 +1,80 @@
+"""Turning a `MODEL.WEIGHT` value into a local file."""
+
+import contextlib
+import hashlib
+import http.client
+import logging
+import os
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+from urllib.request import urlopen
+
+import torch
+from tqdm import tqdm
+
+from detlib.errors import DetlibError
+from detlib.pretrained.model_catalog import DETECTRON, ModelCatalog
+from detlib.utils.files import atomic_write
+
+logger = logging.getLogger(__name__)
+
+
+def locate_weights(source: str, catalog: Any = ModelCatalog) -> Path:
+    """The file that `source` names, downloaded into a cache first if need be."""
+    if source.startswith("hf://"):
+        return _from_hub(source)
+    if source.startswith(("http://", "https://")):
+        return _from_url(source)
+    if source.startswith("catalog://"):
+        return locate_weights(catalog.get(source.removeprefix("catalog://")))
+    path = Path(source).expanduser().absolute()
+    if not path.is_file():
+        raise DetlibError(f"There is no weights file at {path}.")
+    return path
+
+
+def _from_hub(source: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    parts = source.removeprefix("hf://").split("/", 2)
+    repository, file = "/".join(parts[:2]), parts[2] if len(parts) > 2 else "model.safetensors"
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            return Path(hf_hub_download(repository, file, local_files_only=True))
+        logger.info("Downloading %s", source)
+        return Path(hf_hub_download(repository, file))
+    except Exception as error:  # the hub client's errors share no base class
+        raise DetlibError(
+            f"Cannot download {source}: {str(error).strip().splitlines()[0]}\n"
+            f"Without a network, copy its {file} here and set MODEL.WEIGHT to that path."
+        ) from error
+
+
+def _from_url(url: str) -> Path:
+    cache = Path(os.environ.get("TORCH_MODEL_ZOO") or Path(torch.hub.get_dir()).parent / "models")
+    address = urlparse(url).path
+    name = Path(address).name
+    if not url.startswith(DETECTRON):  # many addresses end in the same name
+        name = f"{hashlib.sha256(url.encode()).hexdigest()[:16]}-{name}"
+    elif name == "model_final.pkl":  # as upstream names them, so that its cache is found
+        name = address.replace("/", "_")
+    if not (cache / name).is_file():
+        logger.info("Downloading %s to %s", url, cache / name)
+        try:
+            _download(url, cache / name)
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise DetlibError(f"Cannot download {url}: {error}") from error
+    return cache / name
+
+
+def _download(url: str, path: Path) -> None:
+    with urlopen(url, timeout=60) as response, atomic_write(path, shared=True) as file:
+        if response.headers.get_content_type() == "text/html":
+            raise ValueError("the server sent a web page, not a weights file")
+        total = response.length
+        with tqdm(total=total, unit="B", unit_scale=True, disable=None) as bar:
+            while block := response.read(2**20):
+                bar.update(file.write(block))
+        if total is not None and file.tell() != total:
+            raise ValueError(f"the connection closed after {file.tell()} of {total} bytes")

@@ -1,0 +1,66 @@
+"""Pictures of a dataset's items."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision.transforms.v2.functional import to_pil_image
+from torchvision.utils import make_grid
+
+from detlib.data.images import to_tensor
+from detlib.inference.result import Prediction
+from detlib.ops import force_kernels, rasterize
+from detlib.structures import BoxList
+from detlib.structures.packing import masks_of
+from detlib.utils.files import atomic_write
+from detlib.visualization.overlay import draw
+
+_SIDE = 800
+
+
+def spread(count: int, most: int) -> list[int]:
+    """Up to `most` evenly spaced indices below `count`."""
+    return np.linspace(0, count, min(count, most), endpoint=False).astype(int).tolist()
+
+
+def labelled_picture(dataset: Any, index: int, found: Prediction | None = None) -> Image.Image:
+    """An item with its labels and, to the right of that, with what was `found`."""
+    image, target = dataset[index][:2]
+    pixels = to_tensor(image)
+    image = to_pil_image(make_grid(pixels, normalize=pixels.is_floating_point()))
+    zoom = _SIDE / max(image.size)
+    image = image.resize([max(1, round(side * zoom)) for side in image.size])
+    names = [dataset.classes[label - 1] for label in target.get_field("labels").tolist()]
+    patches = _patches(target, image.size) if len(target) and target.has_field("masks") else []
+    left = draw(image, target.resize(image.size), names, patches)
+    if found is None:
+        return left
+    both = Image.new("RGB", (2 * image.width, image.height))
+    both.paste(left)
+    both.paste(found.resized(image.size).draw(image), (image.width, 0))
+    return both
+
+
+def save_picture(picture: Image.Image, path: Path) -> None:
+    with atomic_write(path) as file:
+        picture.save(file, "JPEG", quality=90)
+
+
+def _patches(target: BoxList, size: tuple[int, int]) -> list[tuple[torch.Tensor, int, int]]:
+    """Each mask within the extent of its own outline, so that one that misses its box shows."""
+    masks, patches = masks_of(target).resize(size), []
+    for span in masks.ranges:
+        points = masks.edges[span[0] : span[1], :4].reshape(-1, 2)
+        if not len(points):
+            patches.append((torch.zeros(0), 0, 0))
+            continue
+        window = torch.cat([points.amin(0).floor(), points.amax(0).ceil()]).clamp(0, _SIDE)
+        left, top, right, bottom = window.int().tolist()
+        with force_kernels(False):
+            patch = rasterize(
+                masks.edges, span[None], window[None], max(1, bottom - top), max(1, right - left)
+            )
+        patches.append((patch[0].bool(), left, top))
+    return patches
