@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test lint install gpu-check
 
 demo: install
 	$(BIN)/detlib demo
@@ -9,10 +9,15 @@ demo: install
 test: install
 	$(BIN)/python -m pytest -n 2
 
+# It installs nothing, so that it runs with no network. For some parts: make gpu-check ARGS="memory"
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m tools.gpu_check $(ARGS)
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 install: .venv/.installed
 

@@ -115,3 +115,20 @@ def copy_from_main(tensors: Iterable[torch.Tensor]) -> None:
 
 def shard() -> tuple[int, int]:
     return get_rank(), get_world_size()
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor) -> torch.Tensor:
+        total = values.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
+        return _Sum.forward(ctx, grad)
+
+
+def sum_with_gradient(values: torch.Tensor) -> torch.Tensor:
+    """The sum over all processes, through which each gets the gradient of all their losses."""
+    return _Sum.apply(values)

@@ -25,9 +25,11 @@ class DataProblems(DetlibError):
         parts = []
         for source, found in self.problems.items():
             listed = bullets(found, len(found) if self.complete else _PROBLEMS_SHOWN)
-            parts.append(f"{source} has {len(found)} problem{'s' * (len(found) > 1)}:{listed}")
-        cut = not self.complete and max(map(len, self.problems.values())) > _PROBLEMS_SHOWN
-        return "\n".join(parts + ["`detlib check-data` lists them all."] * cut)
+            count = "1 problem" if len(found) == 1 else f"{len(found)} problems"
+            parts.append(f"{source} has {count}:{listed}")
+        if not self.complete and max(map(len, self.problems.values())) > _PROBLEMS_SHOWN:
+            parts.append("`detlib check-data` lists them all.")
+        return "\n".join(parts)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,5 +1,6 @@
 """The docs' examples run, and the names and links in them exist."""
 
+import json
 import pkgutil
 import re
 import shutil
@@ -16,7 +17,7 @@ from detlib.config.files import shipped_configs
 from detlib.engine import load_config
 from detlib.utils.nested import flatten
 
-from helpers import ROOT, run
+from helpers import ROOT, read_json, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -28,6 +29,10 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_examples_run(page, shapes, checkpoint):
     shutil.copytree(shapes.parent, ".", dirs_exist_ok=True)
+    contents = read_json("train.json")
+    for row in contents["annotations"]:
+        row["length"] = row["bbox"][2]
+    Path("train.json").write_text(json.dumps(contents))
     shutil.copytree("train", "val")
     shutil.copy("train.json", "val.json")
     shutil.copytree(checkpoint.parent, "output")
@@ -49,7 +54,7 @@ def test_commands_names_and_links_exist(page):
     for name in re.findall(r"`(detlib\.(?!json)[\w.]+)`", text):
         assert pkgutil.resolve_name(name)
     keys = set(re.findall(r"\b(?:MODEL|SOLVER|INPUT|DATASETS|TEST)\.[A-Z_.]*[A-Z]", text))
-    known = list(flatten(default_config()))
+    known = [*flatten(default_config()), *re.findall(r'add_keys\({"([\w.]+)', text)]
     assert [key for key in keys if not any(f"{k}.".startswith(f"{key}.") for k in known)] == []
     for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / file if file else page

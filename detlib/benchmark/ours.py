@@ -9,6 +9,7 @@ from torch import Tensor
 
 from detlib import precision
 from detlib.config import Config
+from detlib.config.resolver import resolved_with
 from detlib.data.loader import Batch
 from detlib.engine.step import TrainStep
 from detlib.inference.step import inference_step, observe_dtypes
@@ -35,8 +36,8 @@ class Ours:
         batch_size: int,
         together: bool = False,
     ) -> None:
-        cfg = cfg.clone()
-        cfg.set_values({"TEST.BBOX_AUG.ENABLED": False})  # it would only repeat the step
+        # Pooling views, or accumulating, would only repeat the step.
+        cfg = resolved_with(cfg, {"TEST.BBOX_AUG.ENABLED": False, "SOLVER.ACCUMULATE_STEPS": 1})
         self.cfg, self.mode = cfg, mode
         self.strategy = strategy = precision.build(dtype, cfg.MODEL.DEVICE)
         model = build_detection_model(cfg)
@@ -45,20 +46,13 @@ class Ours:
         self.optimizer = (
             make_optimizer(timing_config(cfg, batch_size), model) if mode == "train" else None
         )
-        self.model = strategy.prepare(model, self.optimizer)
-        self.step = self._step(cfg, self.model, together)
-        self.observed = observe_dtypes(self.model, strategy)["backbone"]
-
-    def _step(self, cfg: Config, model: Any, together: bool = False) -> Any:
-        if self.mode == "train":
-            return TrainStep(cfg, model, self.strategy, together=together)
-        return inference_step(cfg, model, self.strategy)
-
-    def plain_step(self) -> Any:
-        """The same step, neither scripted nor graphed, so that its parts can be told apart."""
-        cfg = self.cfg.clone()
-        cfg.set_values({"MODEL.CUDA_GRAPHS": False})
-        return self._step(cfg, self.strategy.model)
+        self.written_model, self.model = model, strategy.prepare(model, self.optimizer)
+        self.step: Any
+        if mode == "train":
+            self.step = TrainStep(cfg, self.model, strategy, together)
+        else:
+            self.step = inference_step(cfg, self.model, strategy)
+        self.observed = observe_dtypes(model, strategy)["backbone"]
 
     def used_graphs(self) -> bool:
         return (self.step.gradients if self.mode == "train" else self.step).replays > 0
@@ -68,15 +62,15 @@ class Ours:
 
     def run(self, inputs: Batch) -> Any:
         if self.mode == "train":
-            return self.step([(inputs.images, inputs.targets)])
+            return self.step.run([(inputs.images, inputs.targets)])
         return self.step(inputs.images).valid
 
     def work(self, result: Tensor) -> dict[str, float]:
         if self.mode != "train":
             return {"detections": result.sum().item() / len(result)}
-        values = dict(zip(self.step.names, result.tolist(), strict=True))
-        losses = [values.pop(name) for name in list(values) if name.startswith("loss")]
-        return {"loss": sum(losses), **values}
+        values, losses = result.tolist(), len(self.step.loss_names)
+        counts = dict(zip(self.step.count_names, values[losses:], strict=True))
+        return {"loss": sum(values[:losses]), **counts}
 
 
 def warm_train(cfg: Config, weights: Weights, batches: Sequence[Batch], steps: int) -> Weights:

@@ -47,7 +47,9 @@ class Options(NamedTuple):
 
 def run_benchmark(cfg: Config, options: Options) -> dict[str, Any]:
     """Print the results, and return what `--json` saves."""
-    counts = [*(options.batch_size or ()), *([] if options.images is None else [options.images])]
+    counts = list(options.batch_size or ())
+    if options.images is not None:
+        counts.append(options.images)
     if min(counts, default=1) < 1 or (options.warm_steps or 0) < 0:
         raise DetlibError("--batch-size and --images must be above 0, and --warm-steps 0 or more.")
     earlier = read_baseline(options.baseline) if options.baseline else None
@@ -70,7 +72,8 @@ def run_benchmark(cfg: Config, options: Options) -> dict[str, Any]:
         report.stages_table(rows, ORDER),
         *report.scaling_lines(rows),
     ]
-    parts += [compare(earlier, results)] if earlier else []
+    if earlier:
+        parts.append(compare(earlier, results))
     print("", *parts, results["verdict"], sep="\n\n")
     return results
 
@@ -91,7 +94,7 @@ def _measure_all(cfg: Config, options: Options) -> dict[str, Any]:
     for mode in options.mode:
         for size in options.batch_size or (_GPU_BATCH_SIZES if on_gpu else _CPU_BATCH_SIZES)[mode]:
             setting = Setting(cfg, weights, images, mode, size, graphs)
-            for dtype in [*dtypes, *[None] * bool(options.peer)]:
+            for dtype in [*dtypes, None] if options.peer else dtypes:
                 logger.info("Timing %s: %s at batch %d", dtype or options.peer, mode, size)
                 rows += setting.measure(dtype)
     report.add_ratios(rows)
@@ -122,7 +125,7 @@ def _weights(cfg: Config, options: Options, images: workload.Selection, graphs: 
     if cfg.MODEL.WEIGHT:
         file = read_weights(cfg.MODEL.WEIGHT, cfg)
         DetectronCheckpointer(cfg, model).start_from(file)
-        trained = any(key.startswith("rpn.") for key in file.tensors)
+        trained = file.is_detlib or any(key.startswith("rpn.") for key in file.tensors)
     weights = model.state_dict()
     if options.peer:
         build_model(cfg, weights)  # fails now if there is no such peer

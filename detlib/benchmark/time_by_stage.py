@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from detlib.benchmark import stage_clock
+from detlib.benchmark import gpu_profile, stage_clock
 from detlib.benchmark.ours import Ours
 from detlib.data.loader import Batch, Loader
 from detlib.evaluation import image_results
+from detlib.inference.step import inference_step
 from detlib.structures import unpack_detections
 from detlib.utils.tensors import map_tensors
 
@@ -35,11 +36,11 @@ def break_down(
     extras: dict[str, Any] = {}
     clock = stage_clock.StageClock(device)
     if device.type == "cuda":
-        _, kernels = stage_clock.profile_gpu(lambda: [ours.run(batch) for batch in batches], device)
-        extras["gpu_busy"] = min(1.0, stage_clock.busy_ms(kernels) / count / row["step_ms"])
-        extras["tensor_core_share"] = stage_clock.tensor_core_share(kernels)
-        spans = stage_clock.profile_gpu(lambda: _staged_pass(ours, batches, loader, clock), device)
-        totals = stage_clock.kernel_ms_by_stage(*spans)
+        _, kernels = gpu_profile.profile_gpu(lambda: [ours.run(batch) for batch in batches], device)
+        extras["gpu_busy"] = min(1.0, gpu_profile.busy_ms(kernels) / count / row["step_ms"])
+        extras["tensor_core_share"] = gpu_profile.tensor_core_share(kernels)
+        spans = gpu_profile.profile_gpu(lambda: _staged_pass(ours, batches, loader, clock), device)
+        totals = gpu_profile.kernel_ms_by_stage(*spans)
         totals["GPU idle"] = (1 - extras["gpu_busy"]) * row["step_ms"] * count
         if "encoding results" in clock.seconds:  # the host's work
             totals["encoding results"] = 1000 * clock.seconds["encoding results"]
@@ -47,18 +48,24 @@ def break_down(
         _staged_pass(ours, batches, loader, clock)
         totals = {name: 1000 * seconds for name, seconds in clock.seconds.items()}
     # Workers load during the step, so only what takes longer than the step is waited for.
-    totals["waiting for data"] = count * max(
-        0.0, row["loader_ms"] - row["step_ms"] * bool(loader.workers)
-    )
+    hidden = row["step_ms"] if loader.workers else 0.0
+    totals["waiting for data"] = count * max(0.0, row["loader_ms"] - hidden)
     return {**extras, "stages": {name: totals[name] / count for name in ORDER if name in totals}}
 
 
 def _staged_pass(
     ours: Ours, batches: Sequence[Batch], loader: Loader, clock: stage_clock.StageClock
 ) -> None:
-    device, step = ours.strategy.device, ours.plain_step()
+    """The same step, neither scripted nor graphed, so that its parts can be told apart."""
+    strategy, device = ours.strategy, ours.strategy.device
+    cfg, model = ours.cfg.derive({"MODEL.CUDA_GRAPHS": False}), ours.written_model
+    if ours.mode == "train":
+        step = stage_clock.TimedStep(cfg, model, strategy, together=False)
+        step.clock = clock
+    else:
+        detect = inference_step(cfg, model, strategy)
     on_host = map_tensors(lambda x: x.cpu().pin_memory() if x.is_cuda else x, list(batches))
-    with stage_clock.model_stages(clock, ours.strategy.model, ours.strategy):
+    with stage_clock.model_stages(clock, model):
         for batch in on_host:
             with clock.stage("copy in"):
                 images, targets, indices = map_tensors(
@@ -66,10 +73,10 @@ def _staged_pass(
                 )
             if ours.mode == "train":
                 with clock.stage("heads"):
-                    step([(images, targets)])
+                    step.run([(images, targets)])
                 continue
-            with clock.stage("post-processing"):
-                detections = step(images)
+            with clock.stage("heads"):
+                detections = detect(images)
             with clock.stage("copy out"):
                 detections = map_tensors(torch.Tensor.cpu, detections)
             with clock.stage("encoding results"):

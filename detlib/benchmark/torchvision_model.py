@@ -14,7 +14,7 @@ from torchvision.ops import FrozenBatchNorm2d
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from detlib.benchmark.ours import Weights
-from detlib.config import Config
+from detlib.config import Config, detector_name
 from detlib.errors import DetlibError
 
 _NAMES: list[tuple[str, Any]] = [
@@ -67,8 +67,10 @@ def build_model(cfg: Config, weights: Weights) -> Any:
         : cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT
     ]:
         part.requires_grad_(False)
-    model = _retinanet(cfg, body) if cfg.MODEL.RETINANET_ON else _two_stage(cfg, body)
-    rules = _NAMES + (_RETINANET_NAMES if cfg.MODEL.RETINANET_ON else [])
+    if detector_name(cfg) == "RetinaNet":
+        model, rules = _retinanet(cfg, body), _NAMES + _RETINANET_NAMES
+    else:
+        model, rules = _two_stage(cfg, body), _NAMES
     renamed = {
         functools.reduce(lambda key, rule: re.sub(rule[0], rule[1], key), rules, name): tensor
         for name, tensor in weights.items()
@@ -92,13 +94,14 @@ def _two_stage(cfg: Config, body: ResNet) -> Any:
         family = functools.partial(
             detection.KeypointRCNN, num_keypoints=cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES
         )
+    sharing = 2 if rpn.FPN_POST_NMS_PER_BATCH else 1
     stages = {f"layer{stage + 1}": str(stage) for stage in range(4)}
     return family(
         BackboneWithFPN(body, stages, [256, 512, 1024, 2048], 256),
         cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES,
         rpn_pre_nms_top_n_train=rpn.PRE_NMS_TOP_N_TRAIN,
         rpn_pre_nms_top_n_test=rpn.PRE_NMS_TOP_N_TEST,
-        rpn_post_nms_top_n_train=rpn.FPN_POST_NMS_TOP_N_TRAIN // (1 + rpn.FPN_POST_NMS_PER_BATCH),
+        rpn_post_nms_top_n_train=rpn.FPN_POST_NMS_TOP_N_TRAIN // sharing,
         rpn_post_nms_top_n_test=rpn.FPN_POST_NMS_TOP_N_TEST,
         rpn_batch_size_per_image=rpn.BATCH_SIZE_PER_IMAGE,
         box_batch_size_per_image=heads.BATCH_SIZE_PER_IMAGE,

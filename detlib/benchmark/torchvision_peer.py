@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from detlib import ops
 from detlib.benchmark.ours import Weights, timing_config
 from detlib.benchmark.torchvision_model import build_model
-from detlib.config import Config
+from detlib.config import Config, detector_name
 from detlib.data.loader import Batch
 from detlib.modeling.normalizer import PixelAffine
 from detlib.precision.optimizers import create_momentum
@@ -47,6 +47,7 @@ class Torchvision:
         assert packed is not None
         affine = PixelAffine(inputs.PIXEL_MEAN, inputs.PIXEL_STD, inputs.TO_BGR255).to(self.device)
         images, targets = [], []
+        first_label = 1 if detector_name(self.cfg) == "RetinaNet" else 0  # It has no background.
         for image, (height, width) in enumerate(batch.images.sizes.tolist()):
             images.append(
                 affine(batch.images.pixels[image, None, :, :height, :width])[0].contiguous()
@@ -55,7 +56,7 @@ class Torchvision:
             boxes = packed.boxes[image, valid]
             target = {
                 "boxes": boxes + boxes.new_tensor([0, 0, 1, 1]),
-                "labels": packed.labels[image, valid] - int(self.cfg.MODEL.RETINANET_ON),
+                "labels": packed.labels[image, valid] - first_label,
             }
             if self.cfg.MODEL.MASK_ON and self.mode == "train":
                 frames = boxes.new_tensor([0, 0, width, height]).expand(len(boxes), 4)

@@ -21,8 +21,7 @@ class Selection(torch.utils.data.Subset[Any]):
 
 def open_dataset(cfg: Config) -> Any:
     """The first training set, or else the first test set."""
-    cfg = cfg.clone()
-    cfg.set_values({"DATASETS.TRAIN": (cfg.DATASETS.TRAIN or cfg.DATASETS.TEST)[:1]})
+    cfg = cfg.derive({"DATASETS.TRAIN": (cfg.DATASETS.TRAIN or cfg.DATASETS.TEST)[:1]})
     return open_datasets(cfg, is_train=True)[0]
 
 

@@ -1,7 +1,9 @@
 """Saving and restoring a run."""
 
+import dataclasses
 import logging
 import os
+from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -9,7 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from detlib.checkpoint.optimizer_state import load_optimizer_state, optimizer_state
+from detlib.checkpoint.optimizer_state import (
+    load_optimizer_state,
+    load_scheduler_state,
+    optimizer_state,
+    scheduler_state,
+)
+from detlib.checkpoint.plain_values import for_disk
 from detlib.checkpoint.weights import load_weights
 from detlib.config import Config, resolve
 from detlib.config.weights import read_weights
@@ -18,12 +26,19 @@ from detlib.precision import Strategy
 from detlib.pretrained.weights_file import FORMAT_VERSION, WeightsFile
 from detlib.utils.files import atomic_write, write_text
 from detlib.utils.nested import flatten, to_plain
-from detlib.utils.tensors import map_tensors
 
 logger = logging.getLogger(__name__)
 
 _POINTER = "last_checkpoint"
-_OWN_KEYS = {"format_version", "precision", "config", "classes", "optimizer", "scheduler"}
+_OWN_KEYS = {
+    "format_version",
+    "precision",
+    "config",
+    "classes",
+    "optimizer",
+    "scheduler",
+    "trained_weights",
+}
 
 
 def last_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
@@ -67,11 +82,19 @@ class DetectronCheckpointer:
         self.save_dir, self.save_to_disk, self.strategy = save_dir, save_to_disk, strategy
         self._precision: dict[str, Any] = {}
 
-    def save(self, name: str, **extra: Any) -> None:
-        """Write `name`.pth, and only then point `last_checkpoint` at it and drop old ones."""
+    def save(self, name: str, tested: Mapping[str, Tensor] | None = None, **extra: Any) -> None:
+        """Write `name`.pth, and only then point `last_checkpoint` at it and drop old ones.
+
+        `tested` weights, such as averages, take the place of the model's own for all but resuming.
+        """
+        if tested:
+            own = self._model_state()
+            extra["trained_weights"] = {key: own[key] for key in tested}
         if self.optimizer is not None:
             extra["optimizer"] = optimizer_state(self.optimizer, self.model)
-        if path := self.save_weights(name, **extra):
+        if self.scheduler is not None and (state := scheduler_state(self.scheduler)):
+            extra["scheduler"] = state
+        if path := self.save_weights(name, tested, **extra):
             write_text(path.with_name(_POINTER), str(path))
             if keep := self.cfg.SOLVER.KEEP_CHECKPOINTS:
                 # Higher numbers are from before a user pointed the run back; never ours to drop.
@@ -79,21 +102,22 @@ class DetectronCheckpointer:
                 for old in older[:-keep]:
                     old.unlink()
 
-    def save_weights(self, name: str, **extra: Any) -> Path | None:
+    def save_weights(
+        self, name: str, tested: Mapping[str, Tensor] | None = None, **extra: Any
+    ) -> Path | None:
         """Write `name`.pth with all that testing needs. A run does not resume from it."""
         if not self.save_dir or self.save_to_disk is False:
             return None
-        weights = self.strategy.model_state() if self.strategy else self.model.state_dict()
         contents = {
             "format_version": FORMAT_VERSION,
-            "model": weights,
+            "model": {**self._model_state(), **(tested or {})},
             "precision": self.strategy.state_dict() if self.strategy else {},
             "config": to_plain(self.cfg),
             "classes": list(self.cfg.MODEL.CLASS_NAMES),
             "iteration": self.scheduler.last_epoch if self.scheduler else 0,
             **extra,
         }
-        contents = map_tensors(_for_disk, contents)
+        contents = for_disk(contents)
         path = Path(self.save_dir) / f"{name}.pth"
         for key, tensor in contents["model"].items():
             if not tensor.isfinite().all():
@@ -105,6 +129,9 @@ class DetectronCheckpointer:
                 raise error.__context__ or error from None
         logger.info("Saved %s", path)
         return path
+
+    def _model_state(self) -> dict[str, Tensor]:
+        return self.strategy.model_state() if self.strategy else self.model.state_dict()
 
     def load(
         self, f: str | os.PathLike[str] | None = None, use_latest: bool = True
@@ -134,11 +161,13 @@ class DetectronCheckpointer:
                 f"{weights.path} was trained on other classes ({', '.join(weights.classes)}). "
                 "To fine-tune it, name it in MODEL.WEIGHT and use a new OUTPUT_DIR."
             )
-        load_weights(self.model, weights, complete=True)
+        trained = weights.tensors | weights.entries.get("trained_weights", {})
+        load_weights(self.model, dataclasses.replace(weights, tensors=trained), complete=True)
         if self.optimizer is not None and "optimizer" in weights.entries:
             load_optimizer_state(self.optimizer, self.model, weights.entries["optimizer"])
         if self.scheduler is not None:
-            self.scheduler.seek(weights.entries.get("iteration", 0))
+            saved = weights.entries.get("scheduler")
+            load_scheduler_state(self.scheduler, saved, weights.entries.get("iteration", 0))
         self._precision = weights.precision
         return {key: value for key, value in weights.entries.items() if key not in _OWN_KEYS}
 
@@ -154,7 +183,3 @@ class DetectronCheckpointer:
                 f"{weights.path} needs another {', '.join(differing)} than the model was built "
                 "with. Set MODEL.WEIGHT to this file before building the model."
             )
-
-
-def _for_disk(tensor: Tensor) -> Tensor:
-    return tensor.detach().cpu().contiguous()

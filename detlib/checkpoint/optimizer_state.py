@@ -1,4 +1,4 @@
-"""An optimizer's state by parameter name. Rates and decays are not saved: the config has them."""
+"""An optimizer's state by parameter name, and a scheduler's."""
 
 from typing import Any
 
@@ -7,6 +7,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from detlib.errors import DetlibError
+from detlib.precision.optimizers import is_fused
+from detlib.solver import WarmupMultiStepLR
+
+_NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
 
 
 def _named_parameters(optimizer: Optimizer, model: nn.Module) -> dict[str, Tensor]:
@@ -39,15 +43,48 @@ def load_optimizer_state(optimizer: Optimizer, model: nn.Module, saved: dict[str
     states = _from_upstream(saved, model) if "param_groups" in saved else saved["state"]
     for name, parameter in _named_parameters(optimizer, model).items():
         for key, value in states.get(name, {}).items():
-            if isinstance(value, Tensor) and value.shape == parameter.shape:
+            if isinstance(value, Tensor) and value.shape == parameter.shape and key != "step":
                 # Fused kernels need the parameter's layout, and graphs the present buffer.
                 state = optimizer.state[parameter]
                 state.setdefault(key, torch.empty_like(parameter)).copy_(value)
+            elif isinstance(value, Tensor):
+                # torch counts steps on the host, unless the update never leaves the device.
+                on_host = key == "step" and not is_fused(optimizer)
+                on_host = on_host and not optimizer.defaults.get("capturable")
+                device = "cpu" if on_host else parameter.device
+                optimizer.state[parameter][key] = value.to(device, copy=True)
             elif value is not None:
-                moved = (
-                    value.to(parameter.device, copy=True) if isinstance(value, Tensor) else value
-                )
-                optimizer.state[parameter][key] = moved
+                optimizer.state[parameter][key] = value
+
+
+def scheduler_state(scheduler: Any) -> dict[str, Any] | None:
+    """None for our own, which follow from the config and the iteration.
+
+    torch's work from the rate and momentum that they last gave the optimizer, so those go too.
+    """
+    if isinstance(scheduler, WarmupMultiStepLR):
+        return None
+    settings = [
+        {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
+        for group in scheduler.optimizer.param_groups
+    ]
+    return {"type": type(scheduler).__name__, "state": scheduler.state_dict(), "groups": settings}
+
+
+def load_scheduler_state(scheduler: Any, saved: Any, iteration: int) -> None:
+    if isinstance(scheduler, WarmupMultiStepLR):
+        scheduler.seek(iteration)
+        return
+    name = type(scheduler).__name__
+    if not isinstance(saved, dict) or saved.get("type") != name:
+        raise DetlibError(f"The checkpoint was trained with another scheduler than {name}.")
+    scheduler.load_state_dict(saved["state"])
+    for group, settings in zip(scheduler.optimizer.param_groups, saved["groups"], strict=True):
+        for key, value in settings.items():
+            if isinstance(group.get(key), Tensor):
+                group[key].fill_(float(value))
+            else:
+                group[key] = float(value) if isinstance(value, Tensor) else value
 
 
 def _from_upstream(saved: dict[str, Any], model: nn.Module) -> dict[str, Any]:

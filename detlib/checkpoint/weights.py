@@ -13,6 +13,7 @@ logger = logging.getLogger(__name__)
 
 _CLASS_LAYERS = re.compile(r"predictor\.(cls_score|bbox_pred|mask_fcn_logits)\.")
 _OPTIONAL = re.compile(r"\.cell_anchors\.|num_batches_tracked$")
+_ADDED = re.compile(r"\.offset\.|^backbone\.body\.norm\.")  # No ImageNet file has these.
 _STAGE = re.compile(r"layer\d+")
 
 
@@ -55,7 +56,8 @@ def load_weights(
     loaded, missing, renewed, misfits = {}, [], [], []
     for key, source in sources.items():
         if source is None:
-            missing += [key] * (not _OPTIONAL.search(key))
+            if not _OPTIONAL.search(key):
+                missing.append(key)
             continue
         tensor = weights.tensors[source]
         fits = tensor.shape == state[key].shape or key in anchors
@@ -73,7 +75,7 @@ def load_weights(
             layer, _, name = key.rpartition(".")
             # Our frozen batch norm, like upstream's, has no epsilon of its own.
             if name == "running_var" and not hasattr(model.get_submodule(layer), "eps"):
-                loaded[key] = tensor.float() + weights.epsilon
+                loaded[key] = tensor.float() + weights.epsilon_of(source.rpartition(".")[0])
 
     if misfits:
         raise DetlibError(
@@ -82,7 +84,7 @@ def load_weights(
         )
     if not loaded:
         raise DetlibError(f"No key of {weights.path} matches the model.")
-    body = [key for key in missing if key.startswith("backbone.body.") and ".offset." not in key]
+    body = [key for key in missing if key.startswith("backbone.body.") and not _ADDED.search(key)]
     required = missing if complete else body
     if required:
         hint = "A trained detector is needed here." if complete else "Is it the same backbone?"

@@ -1,22 +1,22 @@
-"""Configuration: yacs with maskrcnn-benchmark's keys.
-
-`cfg` holds the defaults, for a script to fill in. detlib reads only the config it is passed.
-"""
+"""Configuration: yacs with maskrcnn-benchmark's keys."""
 
 from detlib.config.catalog import DatasetCatalog
-from detlib.config.defaults import default_config
+from detlib.config.defaults import add_keys, cfg, default_config
+from detlib.config.families import detection_limit, detector_name, num_classes
 from detlib.config.node import Config
 from detlib.config.resolver import load_config, resolve
 from detlib.pretrained.model_catalog import ModelCatalog
-
-cfg = default_config()
 
 __all__ = [
     "Config",
     "DatasetCatalog",
     "ModelCatalog",
+    "add_keys",
     "cfg",
     "default_config",
+    "detection_limit",
+    "detector_name",
     "load_config",
+    "num_classes",
     "resolve",
 ]

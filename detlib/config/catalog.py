@@ -9,7 +9,11 @@ from typing import Any, ClassVar
 from detlib.config.node import Config
 from detlib.config.user_code import import_file
 from detlib.errors import DetlibError, suggest
-from detlib.formats import cityscapes, coco, voc
+from detlib.formats.annotations import Annotations
+from detlib.formats.cityscapes import read_cityscapes
+from detlib.formats.coco import read_coco
+from detlib.formats.names import Names, declared_classes
+from detlib.formats.voc import read_voc
 
 _OWN_DATA = (
     "To use your own data, give a COCO JSON file: "
@@ -134,21 +138,30 @@ class DatasetSpec:
             f"{paths['ann_file']}.{suggest(self.entry, _built_in())}\n{_OWN_DATA}"
         )
 
-    def names(self) -> coco.Names | None:
+    def annotations(self, cfg: Config) -> Annotations:
+        """Those of a built-in format, read once for `cfg`."""
+        paths, fields = self._paths(), cfg.DATASETS.FIELDS
+
+        def read() -> Annotations:
+            if self.factory == "COCODataset":
+                return read_coco(paths["ann_file"], fields)
+            if self.factory == "PascalVOCDataset":
+                return read_voc(paths["data_dir"], self.args.get("split"))
+            options = self.args["split"], self.args.get("mode", "mask"), self.args.get("mini")
+            return read_cityscapes(paths["img_dir"], paths["ann_dir"], *options)
+
+        options = tuple(self.args.get(key) for key in ("split", "mode", "mini"))
+        files = tuple(path for key, path in paths.items() if key != "root")
+        return cfg.sources.once(("annotations", files, options, fields), read)
+
+    def names(self, cfg: Config) -> Names | None:
         """Its class and keypoint names; None if it is not on disk, or does not say."""
-        paths = self._paths()
-        if not all(path.exists() for key, path in paths.items() if key != "root"):
+        if not all(path.exists() for key, path in self._paths().items() if key != "root"):
             return None
-        if self.factory == "COCODataset":
-            return coco.names_in(paths["ann_file"])
-        if self.factory == "PascalVOCDataset":
-            return coco.names_of(voc.read_voc(paths["data_dir"], self.args.get("split")))
-        if self.factory == "CityScapesDataset":
-            return coco.Names(cityscapes.CLASSES, ())
-        classes = coco.declared_classes(self.factory)
-        return (
-            coco.Names(classes, tuple(getattr(self.factory, "KEYPOINTS", ()))) if classes else None
-        )
+        if isinstance(self.factory, str):
+            return self.annotations(cfg).names
+        classes = declared_classes(self.factory)
+        return Names(classes, tuple(getattr(self.factory, "KEYPOINTS", ()))) if classes else None
 
 
 def locate_dataset(cfg: Config, entry: str) -> DatasetSpec:

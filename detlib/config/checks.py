@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
-from detlib.config.defaults import default_config
+from detlib.config.defaults import BUILT_IN_KEYS, default_config
+from detlib.config.families import detector_name
 from detlib.config.node import Config
 from detlib.errors import DetlibError, bullets
 from detlib.utils.nested import flatten
@@ -26,7 +27,8 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "SOLVER.*_PERIOD SOLVER.WARMUP_ITERS SOLVER.STEPS SOLVER.GAMMA *.NUM_WORKERS "
         "*.SIZE_DIVISIBILITY *.NUM_CLASSES *_SAMPLING_RATIO *.FREEZE_CONV_BODY_AT "
         "INPUT.BRIGHTNESS INPUT.CONTRAST INPUT.SATURATION *.BBOX_REG_BETA SOLVER.MAX_ITER "
-        "SOLVER.KEEP_CHECKPOINTS SOLVER.VALIDATIONS",
+        "SOLVER.KEEP_CHECKPOINTS SOLVER.VALIDATIONS SOLVER.PATIENCE "
+        "SOLVER.BACKBONE_LR_FACTOR",
         lambda value: value >= 0,
         "0 or more",
     ),
@@ -36,7 +38,11 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         lambda value: 0 <= value <= 1,
         "from 0 to 1",
     ),
-    ("SOLVER.MOMENTUM DATASETS.HOLD_OUT", lambda value: 0 <= value < 1, "from 0 to below 1"),
+    (
+        "SOLVER.MOMENTUM SOLVER.EMA_DECAY *.HOLD_OUT",
+        lambda value: 0 <= value < 1,
+        "from 0 to below 1",
+    ),
     (
         "INPUT.M*_SIZE_* *.BBOX_AUG.SCALES *.BBOX_AUG.MAX_SIZE *.SIZE_DIVISIBILITY *.IMS_PER_BATCH",
         lambda value: value <= 16_384,
@@ -47,13 +53,16 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         lambda value: value <= 100_000,
         "at most 100,000",
     ),
-    ("SOLVER.OPTIMIZER", lambda value: value.lower() in ("sgd", "adamw"), "SGD or AdamW"),
-    ("SOLVER.DECAY", lambda value: value in ("steps", "cosine"), "steps or cosine"),
     ("*.PRIOR_PROB", lambda value: 0 < value < 1, "between 0 and 1"),
     ("INPUT.HUE", lambda value: 0 <= value <= 0.5, "from 0 to 0.5"),
-    ("SOLVER.WARMUP_METHOD", lambda value: value in ("linear", "constant"), "linear or constant"),
-    ("MODEL.META_ARCHITECTURE", lambda value: value == "GeneralizedRCNN", "GeneralizedRCNN"),
 ]
+_CHOICES = {
+    "SOLVER.WARMUP_METHOD": ("linear", "constant"),
+    "MODEL.BACKBONE.NORM": ("frozen", "batch", "group"),
+    "MODEL.BACKBONE.PYRAMID": ("auto", "fpn"),
+    "MODEL.RESNETS.STEM_FUNC": ("StemWithFixedBatchNorm", "StemWithGN"),
+    "MODEL.RESNETS.TRANS_FUNC": ("BottleneckWithFixedBatchNorm", "BottleneckWithGN"),
+}
 _LENGTHS = {
     "INPUT.PIXEL_MEAN": 3,
     "INPUT.PIXEL_STD": 3,
@@ -78,13 +87,15 @@ def key_matches(key: str, patterns: str) -> bool:
 
 def _problems(cfg: Config) -> Iterator[str]:
     values = flatten(cfg)
-    for key in flatten(default_config()):
+    for key in BUILT_IN_KEYS:
         value = values[key]
         items = value if isinstance(value, tuple | list) else [value]
         for patterns, test, wording in _RANGES:
             if key_matches(key, patterns) and not all(map(test, items)):
                 yield f"{key} must be {wording}, not {value!r}."
                 break
+        if key in _CHOICES and value not in _CHOICES[key]:
+            yield f"{key} must be {' or '.join(_CHOICES[key])}, not {value!r}."
         if len(items) != _LENGTHS.get(key, len(items)):
             yield f"{key} needs {_LENGTHS[key]} values, not {value!r}."
         if not items and key_matches(key, _NOT_EMPTY):
@@ -100,6 +111,8 @@ def _problems(cfg: Config) -> Iterator[str]:
             f"SOLVER.IMS_PER_BATCH ({solver.IMS_PER_BATCH}) must be a multiple of "
             f"SOLVER.ACCUMULATE_STEPS ({solver.ACCUMULATE_STEPS})."
         )
+    if solver.PATIENCE and not (solver.TEST_PERIOD or solver.VALIDATIONS):
+        yield "SOLVER.PATIENCE counts validations, so set SOLVER.VALIDATIONS or TEST_PERIOD too."
     if len(set(cfg.MODEL.CLASS_NAMES)) != len(cfg.MODEL.CLASS_NAMES):
         yield "MODEL.CLASS_NAMES lists a name twice."
     for row in cfg.TEST.EXPECTED_RESULTS:
@@ -118,9 +131,12 @@ def _family_problems(cfg: Config) -> Iterator[str]:
             "MODEL.BACKBONE.CONV_BODY timm/mobilenetv3_large_100."
         )
         return
-    if (model.RPN_ONLY or model.RETINANET_ON) and (model.MASK_ON or model.KEYPOINT_ON):
+    name = detector_name(cfg)
+    has_instance_heads = model.MASK_ON or model.KEYPOINT_ON or model.ROI_HEADS.EXTRA_HEADS
+    if name in ("RetinaNet", "ProposalNetwork") and has_instance_heads:
         yield "Masks and keypoints need ROI heads, which RPN_ONLY and RETINANET_ON leave out."
-    if not model.RETINANET_ON and (len(model.RPN.ANCHOR_STRIDE) > 1) != model.RPN.USE_FPN:
+    has_rpn = name in ("GeneralizedRCNN", "ProposalNetwork")
+    if has_rpn and (len(model.RPN.ANCHOR_STRIDE) > 1) != model.RPN.USE_FPN:
         yield "MODEL.RPN.USE_FPN must be True if, and only if, ANCHOR_STRIDE has several entries."
-    if model.RPN_ONLY and not model.RETINANET_ON and cfg.TEST.BBOX_AUG.ENABLED:
+    if name == "ProposalNetwork" and cfg.TEST.BBOX_AUG.ENABLED:
         yield "TEST.BBOX_AUG pools detections, and an RPN_ONLY model makes only proposals."

@@ -3,9 +3,10 @@
 import logging
 
 from detlib.config.catalog import locate_dataset
+from detlib.config.families import classes_section, detector_name
 from detlib.config.node import Config
 from detlib.errors import DetlibError
-from detlib.formats.coco import Names, class_name
+from detlib.formats.names import Names, class_name
 from detlib.pretrained.weights_file import WeightsFile
 
 logger = logging.getLogger(__name__)
@@ -13,11 +14,6 @@ logger = logging.getLogger(__name__)
 HEAD_KEYS = {"masks": "MASK_ON", "keypoints": "KEYPOINT_ON"}
 _COCO_CLASSES = 81
 _COCO_KEYPOINTS = 17
-
-
-def num_classes(cfg: Config) -> int:
-    """With the background."""
-    return cfg.MODEL["RETINANET" if cfg.MODEL.RETINANET_ON else "ROI_BOX_HEAD"].NUM_CLASSES
 
 
 def settle_classes(cfg: Config, weights: WeightsFile | None) -> None:
@@ -34,7 +30,7 @@ def settle_classes(cfg: Config, weights: WeightsFile | None) -> None:
     if not names:
         names, origin = _names_on_disk(cfg, cfg.DATASETS.TEST[:1]).classes, "the test data"
 
-    section = "RETINANET" if model.RETINANET_ON else "ROI_BOX_HEAD"
+    section = classes_section(cfg)
     count = model[section].NUM_CLASSES
     if names and count not in (0, len(names) + 1):
         raise DetlibError(
@@ -53,7 +49,7 @@ def settle_classes(cfg: Config, weights: WeightsFile | None) -> None:
 def _count_in(cfg: Config, weights: WeightsFile | None) -> int:
     retinanet = cfg.MODEL.RETINANET
     for key, tensor in weights.tensors.items() if weights else ():
-        if cfg.MODEL.RETINANET_ON and key.endswith("cls_logits.weight"):
+        if detector_name(cfg) == "RetinaNet" and key.endswith("cls_logits.weight"):
             return len(tensor) // (len(retinanet.ASPECT_RATIOS) * retinanet.SCALES_PER_OCTAVE) + 1
         if key.endswith("cls_score.weight"):
             return len(tensor)
@@ -81,7 +77,7 @@ def _settle_keypoints(cfg: Config, weights: WeightsFile | None) -> None:
 
 
 def _names_on_disk(cfg: Config, entries: tuple[str, ...]) -> Names:
-    found = [names for entry in entries if (names := locate_dataset(cfg, entry).names())]
+    found = [names for entry in entries if (names := locate_dataset(cfg, entry).names(cfg))]
     if len(found) < len(entries):
         return Names((), ())
     classes = dict.fromkeys(name for names in found for name in names.classes)

@@ -1,6 +1,11 @@
 """Every config key and its default. Keys marked "detlib" are not in maskrcnn-benchmark."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from detlib.config.node import Config
+from detlib.errors import DetlibError
+from detlib.utils.nested import flatten
 
 _C = Config()
 
@@ -12,7 +17,7 @@ _C.OUTPUT_DIR = "."
 _C.PATHS_CATALOG = ""  # a Python file that defines DatasetCatalog and ModelCatalog
 
 _C.MODEL = Config()
-_C.MODEL.META_ARCHITECTURE = "GeneralizedRCNN"
+_C.MODEL.META_ARCHITECTURE = "GeneralizedRCNN"  # a registered detector
 _C.MODEL.DEVICE = "auto"  # "auto": CUDA if there is a GPU, else the CPU
 _C.MODEL.CUDA_GRAPHS = True  # detlib: replay steps of recurring shapes as CUDA graphs
 _C.MODEL.WEIGHT = ""  # a path, a URL, catalog://... or hf://owner/name
@@ -45,6 +50,7 @@ _C.INPUT.ZOOM_TRAIN = (1.0, 1.0)  # detlib: a random scale in this range; above 
 _C.DATASETS = Config()
 _C.DATASETS.TRAIN = ()
 _C.DATASETS.TEST = ()
+_C.DATASETS.FIELDS = ()  # detlib: keys of a COCO file's objects or images to give to the model
 _C.DATASETS.HOLD_OUT = 0.0  # detlib: if TEST is empty, test on this share of TRAIN
 
 _C.DATALOADER = Config()
@@ -55,6 +61,8 @@ _C.DATALOADER.ASPECT_RATIO_GROUPING = True
 _C.MODEL.BACKBONE = Config()
 _C.MODEL.BACKBONE.CONV_BODY = "R-50-C4"
 _C.MODEL.BACKBONE.FREEZE_CONV_BODY_AT = 2  # n freezes the stem and n - 1 stages
+_C.MODEL.BACKBONE.NORM = "frozen"  # detlib: or "batch", which trains, or "group"
+_C.MODEL.BACKBONE.PYRAMID = "auto"  # detlib: "auto" gives a plain ViT the simple one; or "fpn"
 
 _C.MODEL.FPN = Config()
 _C.MODEL.FPN.USE_GN = False
@@ -80,6 +88,7 @@ _C.MODEL.RESNETS.WITH_MODULATED_DCN = False
 _C.MODEL.RESNETS.DEFORMABLE_GROUPS = 1
 
 _C.MODEL.RPN = Config()
+_C.MODEL.RPN.NAME = "RPN"  # detlib: a registered proposal head
 _C.MODEL.RPN.USE_FPN = False
 _C.MODEL.RPN.RPN_HEAD = "SingleConvRPNHead"
 _C.MODEL.RPN.ANCHOR_SIZES = (32, 64, 128, 256, 512)
@@ -96,16 +105,19 @@ _C.MODEL.RPN.POST_NMS_TOP_N_TRAIN = 2000
 _C.MODEL.RPN.POST_NMS_TOP_N_TEST = 1000
 _C.MODEL.RPN.NMS_THRESH = 0.7
 _C.MODEL.RPN.MIN_SIZE = 0
+_C.MODEL.RPN.BBOX_REG_LOSS = "smooth_l1"  # detlib: or "l1", "giou" or a registered one
 _C.MODEL.RPN.BBOX_REG_BETA = 1.0 / 9  # detlib: where smooth L1 turns linear; 0: plain L1
 _C.MODEL.RPN.FPN_POST_NMS_TOP_N_TRAIN = 2000
 _C.MODEL.RPN.FPN_POST_NMS_TOP_N_TEST = 2000
 _C.MODEL.RPN.FPN_POST_NMS_PER_BATCH = True  # in training, each two images share the limit
 
 _C.MODEL.ROI_HEADS = Config()
+_C.MODEL.ROI_HEADS.EXTRA_HEADS = ()  # detlib: further registered instance heads
 _C.MODEL.ROI_HEADS.USE_FPN = False
 _C.MODEL.ROI_HEADS.FG_IOU_THRESHOLD = 0.5
 _C.MODEL.ROI_HEADS.BG_IOU_THRESHOLD = 0.5
 _C.MODEL.ROI_HEADS.BBOX_REG_WEIGHTS = (10.0, 10.0, 5.0, 5.0)
+_C.MODEL.ROI_HEADS.BBOX_REG_LOSS = "smooth_l1"  # detlib: as the RPN's
 _C.MODEL.ROI_HEADS.BBOX_REG_BETA = 1.0  # detlib: as the RPN's
 _C.MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE = 512
 _C.MODEL.ROI_HEADS.POSITIVE_FRACTION = 0.25
@@ -126,6 +138,7 @@ def _roi_head(extractor: str, predictor: str) -> Config:
 
 
 _C.MODEL.ROI_BOX_HEAD = _roi_head("ResNet50Conv5ROIFeatureExtractor", "FastRCNNPredictor")
+_C.MODEL.ROI_BOX_HEAD.NAME = "BoxHead"  # detlib: a registered box head
 _C.MODEL.ROI_BOX_HEAD.NUM_CLASSES = 0  # with the background. 0: from the data or the checkpoint
 _C.MODEL.ROI_BOX_HEAD.USE_GN = False
 _C.MODEL.ROI_BOX_HEAD.DILATION = 1
@@ -133,6 +146,7 @@ _C.MODEL.ROI_BOX_HEAD.CONV_HEAD_DIM = 256
 _C.MODEL.ROI_BOX_HEAD.NUM_STACKED_CONVS = 4
 
 _C.MODEL.ROI_MASK_HEAD = _roi_head("ResNet50Conv5ROIFeatureExtractor", "MaskRCNNC4Predictor")
+_C.MODEL.ROI_MASK_HEAD.NAME = "MaskHead"  # detlib: a registered instance head
 _C.MODEL.ROI_MASK_HEAD.CONV_LAYERS = (256, 256, 256, 256)
 _C.MODEL.ROI_MASK_HEAD.RESOLUTION = 14
 _C.MODEL.ROI_MASK_HEAD.SHARE_BOX_FEATURE_EXTRACTOR = True
@@ -142,6 +156,7 @@ _C.MODEL.ROI_MASK_HEAD.DILATION = 1
 _C.MODEL.ROI_MASK_HEAD.USE_GN = False
 
 _C.MODEL.ROI_KEYPOINT_HEAD = _roi_head("KeypointRCNNFeatureExtractor", "KeypointRCNNPredictor")
+_C.MODEL.ROI_KEYPOINT_HEAD.NAME = "KeypointHead"  # detlib: a registered instance head
 _C.MODEL.ROI_KEYPOINT_HEAD.CONV_LAYERS = (512,) * 8
 _C.MODEL.ROI_KEYPOINT_HEAD.RESOLUTION = 14
 _C.MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES = 17  # left at this, it follows the data
@@ -158,6 +173,7 @@ _C.MODEL.RETINANET.SCALES_PER_OCTAVE = 3
 _C.MODEL.RETINANET.USE_C5 = True
 _C.MODEL.RETINANET.NUM_CONVS = 4
 _C.MODEL.RETINANET.BBOX_REG_WEIGHT = 4.0  # divides the box loss
+_C.MODEL.RETINANET.BBOX_REG_LOSS = "smooth_l1"  # detlib: as the RPN's
 _C.MODEL.RETINANET.BBOX_REG_BETA = 0.11
 _C.MODEL.RETINANET.PRE_NMS_TOP_N = 1000
 _C.MODEL.RETINANET.FG_IOU_THRESHOLD = 0.5
@@ -185,7 +201,7 @@ for _head, _last_scale in (("DET", 1.0), ("KPTS", 0.0), ("MASK", 0.0)):
     _C.MODEL.FBNET[f"{_head}_HEAD_STRIDE"] = 0
 
 _C.SOLVER = Config()
-_C.SOLVER.OPTIMIZER = "SGD"  # detlib: or "AdamW", whose first beta is MOMENTUM
+_C.SOLVER.OPTIMIZER = "SGD"  # detlib: any of torch.optim's, or a registered one
 _C.SOLVER.MAX_ITER = 40000  # 0: EPOCHS passes over the data, and at least MIN_ITER steps
 _C.SOLVER.EPOCHS = 12.0  # detlib
 _C.SOLVER.MIN_ITER = 1000  # detlib
@@ -193,16 +209,19 @@ _C.SOLVER.IMS_PER_BATCH = 16  # images in one update, in total
 _C.SOLVER.ACCUMULATE_STEPS = 1  # detlib: split that batch into this many passes, to save memory
 _C.SOLVER.BASE_LR = 0.001
 _C.SOLVER.BIAS_LR_FACTOR = 2.0
+_C.SOLVER.BACKBONE_LR_FACTOR = 1.0  # detlib: scales the rate of the backbone's body
 _C.SOLVER.MOMENTUM = 0.9
 _C.SOLVER.WEIGHT_DECAY = 0.0005
 _C.SOLVER.WEIGHT_DECAY_BIAS = 0.0
 _C.SOLVER.CLIP_GRAD_NORM = 0.0  # detlib: the most the gradients' L2 norm may be; 0: no limit
-_C.SOLVER.DECAY = "steps"  # detlib: by GAMMA at each of STEPS; or "cosine", to 0 at the end
+_C.SOLVER.DECAY = "steps"  # detlib: by GAMMA at each of STEPS; "cosine"; or a registered one
 _C.SOLVER.GAMMA = 0.1
 _C.SOLVER.STEPS = (30000,)
 _C.SOLVER.WARMUP_FACTOR = 1.0 / 3
 _C.SOLVER.WARMUP_ITERS = 500
 _C.SOLVER.WARMUP_METHOD = "linear"  # or "constant"
+_C.SOLVER.EMA_DECAY = 0.0  # detlib: above 0, test and save a moving average of the weights
+_C.SOLVER.PATIENCE = 0  # detlib: stop after this many validations with no better score; 0: never
 _C.SOLVER.CHECKPOINT_PERIOD = 2500
 _C.SOLVER.KEEP_CHECKPOINTS = 0  # detlib: how many periodic ones stay on disk; 0: all
 _C.SOLVER.TEST_PERIOD = 0
@@ -211,7 +230,7 @@ _C.SOLVER.LOG_PERIOD = 20  # detlib
 
 _C.TEST = Config()
 _C.TEST.IMS_PER_BATCH = 8
-_C.TEST.DETECTIONS_PER_IMG = 100  # RetinaNet's limit
+_C.TEST.DETECTIONS_PER_IMG = 100  # the limit of any detector with no ROI heads
 _C.TEST.KEYPOINT_SIGMAS = ()  # detlib: for OKS. Empty: COCO's for 17 keypoints, else 0.05 each
 _C.TEST.EXPECTED_RESULTS = []  # rows of [task, metric, [mean, deviation]]
 _C.TEST.EXPECTED_RESULTS_SIGMA_TOL = 4.0
@@ -224,6 +243,33 @@ _C.TEST.BBOX_AUG.MAX_SIZE = 4000
 _C.TEST.BBOX_AUG.SCALE_H_FLIP = False
 
 
+BUILT_IN_KEYS = tuple(flatten(_C))
+
+# The defaults, for a script to fill in. detlib itself reads only the config that it is passed.
+cfg = _C.clone()
+
+
 def default_config() -> Config:
     """A fresh copy of the defaults."""
     return _C.clone()
+
+
+def add_keys(defaults: Mapping[str, Any]) -> None:
+    """Add dotted keys of your own. Each default also gives the type that values are read as."""
+    for key, value in flatten(defaults).items():
+        is_section = any(f"{own}.".startswith(f"{key}.") for own in BUILT_IN_KEYS)
+        if is_section or any(key.startswith(f"{own}.") for own in BUILT_IN_KEYS):
+            raise DetlibError(f"The config key {key} clashes with one of detlib's own.")
+        if not _is_plain(value):
+            raise DetlibError(
+                f"The default of {key} must be a number, a bool, text or a tuple of those, so "
+                f"that a checkpoint can hold it, not {value!r}."
+            )
+        for node in (_C, cfg):
+            node.add_key(key, value)
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str)

@@ -15,6 +15,7 @@ import yaml
 from yacs.config import CfgNode
 
 from detlib.config.files import find_base, find_config_file, read_config_file
+from detlib.config.sources import Sources
 from detlib.errors import DetlibError, suggest
 from detlib.utils.nested import flatten
 
@@ -26,6 +27,8 @@ _EXPECTED = {bool: "True or False", int: "a whole number", float: "a number", st
 _ITEM_TYPES: dict[str, type | None] = {
     "DATASETS.TRAIN": str,
     "DATASETS.TEST": str,
+    "DATASETS.FIELDS": str,
+    "MODEL.ROI_HEADS.EXTRA_HEADS": str,
     "MODEL.CLASS_NAMES": str,
     "MODEL.KEYPOINT_NAMES": str,
     "TEST.KEYPOINT_SIGMAS": float,
@@ -61,32 +64,50 @@ class Config(CfgNode):
             )
         self.set_values(dict(zip(cfg_list[::2], cfg_list[1::2], strict=True)))
 
-    def set_values(self, values: Mapping[str, Any], new_keys: bool = False) -> None:
+    def set_values(self, values: Mapping[str, Any]) -> None:
         """Set dotted keys. As yacs's merges do, this also works on a frozen node."""
         for key, value in values.items():
-            *sections, name = key.split(".")
+            *sections, name = str(key).split(".")
             node: Any = self
             for section in sections:
-                if new_keys:
-                    node.setdefault(section, Config())
                 node = node.get(section) if isinstance(node, dict) else None
-            if (
-                isinstance(node, CfgNode)
-                and name not in node
-                and (new_keys or node.is_new_allowed())
-            ):
+            if isinstance(node, CfgNode) and name not in node and node.is_new_allowed():
                 node[name] = _literal(value)
             elif not isinstance(node, dict) or name not in node:
-                raise DetlibError(f"Unknown config key {key}.{self._nearest(key)}")
+                raise DetlibError(f"Unknown config key {key}.{self._nearest(str(key))}")
             elif not isinstance(node[name], dict):
                 node[name] = convert(key, value, node[name])
             elif value != "":
                 raise DetlibError(f"{key} is a section; set one of its keys, not {value!r}.")
 
+    def add_key(self, key: str, value: Any) -> None:
+        """Set a dotted key to `value` as it is, making any sections that it needs."""
+        *sections, name = key.split(".")
+        node = self
+        for section in sections:
+            node = node.setdefault(section, Config())
+            if not isinstance(node, dict):
+                raise DetlibError(f"{key} cannot be a key, as {section} is not a section.")
+        node[name] = value
+
+    @property
+    def sources(self) -> Sources:
+        return self.__dict__.setdefault("_sources", Sources())
+
+    def derive(self, values: Mapping[str, Any] | None = None) -> "Config":
+        """A writable copy with `values` set. Unlike `clone`, it shares the files read so far."""
+        copy = self.clone()
+        copy.defrost()
+        copy.__dict__["_sources"] = self.sources
+        copy.set_values(values or {})
+        return copy
+
     def _nearest(self, key: str) -> str:
         keys = list(flatten(self))
         same_name = [k for k in keys if k.split(".")[-1] == key.upper().split(".")[-1]]
-        return f" Did you mean {same_name[0]}?" if len(same_name) == 1 else suggest(key, keys)
+        if len(same_name) == 1:
+            return f" Did you mean {same_name[0]}?"
+        return suggest(key, keys) or " A key of your own needs detlib.config.add_keys first."
 
 
 def convert(key: str, value: Any, like: Any) -> Any:

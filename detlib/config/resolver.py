@@ -1,28 +1,36 @@
-"""Settling a config's open values, for the scripts and the library alike."""
+"""Loading a config, and settling its open values, for the scripts and the library alike."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from detlib.config.checks import check_config
 from detlib.config.classes import settle_classes
 from detlib.config.defaults import default_config
+from detlib.config.families import detector_name
 from detlib.config.node import Config, convert
-from detlib.config.weights import read_weights
+from detlib.config.weights import describe_weights
+from detlib.pretrained.timm_models import PREFIX
 from detlib.pretrained.weights_file import WeightsFile
 from detlib.utils.devices import resolve_device
 from detlib.utils.files import PathLike
 from detlib.utils.nested import flatten
 
-_FPN_STRIDE = 32
+_PYRAMID_STRIDE = 32
 
 
 def load_config(
-    config_file: PathLike | None, overrides: Sequence[Any] = (), base: dict[str, Any] | None = None
+    config_file: PathLike | None,
+    overrides: Sequence[Any] = (),
+    base: Mapping[str, Any] | None = None,
 ) -> Config:
-    """The defaults, then `base`, then the file, then the KEY VALUE pairs."""
+    """The defaults, then `base`, then the file, then the KEY VALUE pairs.
+
+    `base` is a checkpoint's record, and may bring keys of the user's own.
+    """
     cfg = default_config()
-    cfg.set_values(base or {}, new_keys=True)
+    for key, value in (base or {}).items():
+        cfg.add_key(key, value)
     if config_file:
         cfg.merge_from_file(config_file)
     cfg.merge_from_list(overrides)
@@ -34,38 +42,48 @@ def resolve(cfg: Config, weights: WeightsFile | None = None) -> Config:
 
     `weights` stands in for the file that `MODEL.WEIGHT` names. Resolving twice changes nothing.
     """
-    if _resolved_values(cfg) == flatten(cfg) and weights is None:
+    if weights is None and is_resolved(cfg):
         return cfg
     cfg = checked(cfg)
     if weights is None and cfg.MODEL.WEIGHT:
-        weights = read_weights(cfg.MODEL.WEIGHT, cfg)
+        weights = describe_weights(cfg)
     if weights is not None:
         cfg.set_values(weights.conventions)
     cfg.MODEL.DEVICE = str(resolve_device(cfg.MODEL.DEVICE))
-    if cfg.MODEL.RPN.USE_FPN or cfg.MODEL.RETINANET_ON:
+    if _has_pyramid(cfg):
         loader = cfg.DATALOADER
-        loader.SIZE_DIVISIBILITY = math.lcm(max(1, loader.SIZE_DIVISIBILITY), _FPN_STRIDE)
+        loader.SIZE_DIVISIBILITY = math.lcm(max(1, loader.SIZE_DIVISIBILITY), _PYRAMID_STRIDE)
     settle_classes(cfg, weights)
+    return _sealed(cfg)
+
+
+def is_resolved(cfg: Config) -> bool:
+    return cfg.is_frozen() and vars(cfg).get("_resolved_values") == flatten(cfg)
+
+
+def resolved_with(cfg: Config, values: Mapping[str, Any]) -> Config:
+    """A resolved config with other `values`, which must be ones that resolving does not read."""
+    return _sealed(resolve(cfg).derive(values))
+
+
+def _sealed(cfg: Config) -> Config:
     cfg.freeze()
-    cfg.__dict__["resolved"] = flatten(cfg)
+    cfg.__dict__["_resolved_values"] = flatten(cfg)
     return cfg
 
 
-def _resolved_values(cfg: Config) -> object:
-    """The values as `resolve` left them, so that an unchanged config needs no files again."""
-    return cfg.__dict__.get("resolved") if cfg.is_frozen() else None
+def _has_pyramid(cfg: Config) -> bool:
+    body = cfg.MODEL.BACKBONE.CONV_BODY
+    if cfg.MODEL.RPN.USE_FPN or detector_name(cfg) == "RetinaNet":
+        return True
+    return "-FPN" in body or body.startswith(PREFIX)
 
 
 def checked(cfg: Config) -> Config:
     """A writable copy, with values assigned in Python converted and checked like any others."""
-    cfg = cfg.clone()
-    cfg.defrost()
+    cfg = cfg.derive()
     values = flatten(cfg)
     for key, default in flatten(default_config()).items():
-        *sections, name = key.split(".")
-        node = cfg
-        for section in sections:
-            node = node[section]
-        node[name] = convert(key, values[key], default)
+        cfg.add_key(key, convert(key, values.get(key, default), default))
     check_config(cfg)
     return cfg

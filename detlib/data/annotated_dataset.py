@@ -18,7 +18,7 @@ from detlib.structures.keypoint import PERSON_NAMES, mirror_order
 logger = logging.getLogger(__name__)
 
 
-class LabelledImages(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
+class AnnotatedDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
     """Items are (image, BoxList, index). Annotations and image headers are checked up front.
 
     Crowds and boxes without area are left out of the targets, but still count in evaluation.
@@ -37,13 +37,13 @@ class LabelledImages(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
         self.with_masks = self.with_keypoints = True
         self.part = ""  # which of the file's images these are, if they were split
         self.paths = np.array(find_images(data.path, root, data.file_names))
-        self._check_images(decode)
-        data.raise_problems()
+        data.raise_problems(self._image_problems(decode))
+        self.keypoints = data.keypoints  # In the model's order, once `use_keypoints` has run.
 
         corners = np.hstack([data.boxes[:, :2], data.boxes[:, :2] + data.boxes[:, 2:]])
         corners = corners.clip(0, np.tile(data.sizes[data.images], 2))
         self.has_area = (corners[:, 2:] > corners[:, :2]).all(1)
-        # By half its size: more than a labelling tool's slip.
+        # A tool may slip by a pixel or two, but not leave half of a box outside its image.
         self._overhangs = self.has_area & (
             (corners[:, 2:] - corners[:, :2]).prod(1) < data.boxes[:, 2:].prod(1) / 2
         )
@@ -60,7 +60,7 @@ class LabelledImages(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
 
     def use_keypoints(self, names: Sequence[str], count: int) -> None:
         """Put the keypoints in the model's order, by name where both have names."""
-        data, own = self.annotations, self.keypoint_names
+        data, own = self.annotations, self.annotations.names.keypoints
         if not data.keypoints.size:
             return
         if data.num_keypoints != count or (
@@ -70,9 +70,9 @@ class LabelledImages(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
                 f"{data.path} has the {data.num_keypoints} keypoints {own}, "
                 f"but the model has {count}: {tuple(names)}."
             )
-        if names and data.names.keypoints and tuple(names) != own:
-            data.keypoints = data.keypoints[:, [own.index(name) for name in names]]
-        self.keypoint_names = tuple(names) or own
+        if names and own and tuple(names) != own:
+            self.keypoints = data.keypoints[:, [own.index(name) for name in names]]
+        self.keypoint_names = tuple(names) or self.keypoint_names
 
     def use_classes(self, classes: Sequence[str]) -> None:
         """Number the labels by their names' places in `classes`, from 1."""
@@ -85,7 +85,8 @@ class LabelledImages(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
         for index, category in enumerate(data.categories):
             label = label_of.get(category["name"])
             if label is None:
-                unknown += [category["name"]] * (index in used)
+                if index in used:
+                    unknown.append(category["name"])
             elif index in used:  # of two with one name, the one in use
                 self.category_ids[label] = category["id"]
             else:
@@ -143,19 +144,24 @@ class LabelledImages(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
             target.add_field("masks", SegmentationMask.from_outlines(outlines, size))
         if self.with_keypoints and data.keypoints.size:
             target.add_field(
-                "keypoints", Keypoints(data.keypoints[objects], size, self.keypoint_names)
+                "keypoints", Keypoints(self.keypoints[objects], size, self.keypoint_names)
             )
+        for name, values in data.fields.items():
+            target.add_field(name, torch.from_numpy(values[objects]))
+        for name, values in data.image_fields.items():
+            target.image_fields[name] = torch.tensor(values[position])
         target = target.clip_to_image(remove_empty=False)
         if self.transforms is not None:
             image, target = self.transforms(image, target)
         return image, target, index
 
-    def _check_images(self, decode: bool) -> None:
-        data = self.annotations
+    def _image_problems(self, decode: bool) -> list[str]:
+        """Also fills in the sizes that the annotations do not give."""
+        data, problems = self.annotations, []
         results = check_images(self.paths.tolist(), data.sizes.tolist(), decode)
         for position, result in enumerate(results):
             if isinstance(result, str):
-                data.problems.append(result)
+                problems.append(result)
             else:
                 data.sizes[position] = result
         rle_sizes = data.masks.rle_sizes
@@ -163,6 +169,7 @@ class LabelledImages(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
             rle_sizes.any(1) & (rle_sizes != data.sizes[data.images]).any(1)
         ):
             width, height = rle_sizes[index]
-            data.problems.append(
+            problems.append(
                 f"The RLE of {data.describe(index)} is {width}x{height}, not its image's size."
             )
+        return problems

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset
 
 from detlib import distributed
 from detlib.config import Config, resolve
-from detlib.data.from_config import check_trainable, open_datasets, run_length, with_classes
+from detlib.data.augmentation import Augmentation
+from detlib.data.from_config import check_trainable, open_datasets, settle, with_classes
 from detlib.data.loader import BatchMaker, Loader
 from detlib.data.sampling import (
     BatchPlan,
@@ -23,6 +25,7 @@ from detlib.data.sampling import (
 )
 from detlib.data.transforms import build_transforms, inference_input
 from detlib.errors import DetlibError
+from detlib.graphs import detectors_can_be_captured
 from detlib.structures.image_list import round_up
 
 
@@ -48,6 +51,7 @@ def training_loader(
     packed: bool = True,
     bucketed: bool = False,
     shard: tuple[int, int] = (0, 1),
+    augment: Augmentation = None,
 ) -> Loader:
     """The batches from `start_iter` to `MAX_ITER`, each split into `passes` equal parts.
 
@@ -57,7 +61,7 @@ def training_loader(
     datasets = [with_classes(cfg, dataset) for dataset in datasets]
     dataset = datasets[0] if len(datasets) == 1 else Concatenated(datasets)
     transform, sizes = build_transforms(cfg, True), image_sizes(dataset)
-    total, end = cfg.SOLVER.IMS_PER_BATCH, run_length(cfg, len(dataset))
+    total, end = cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.MAX_ITER
     rank, share = shard[0], total // shard[1]
     if total % (shard[1] * passes):
         raise DetlibError(
@@ -84,7 +88,8 @@ def training_loader(
                     at_least = canvas(buckets[batch[0]], max(map(transform.min_size_for, seeds)))
                 yield BatchPlan(batch[start : start + step], seeds, at_least)
 
-    maker = BatchMaker(dataset, transform, cfg.DATALOADER.SIZE_DIVISIBILITY, packed, True, bucketed)
+    multiple = cfg.DATALOADER.SIZE_DIVISIBILITY
+    maker = BatchMaker(dataset, transform, multiple, packed, True, bucketed, augment)
     return _loader(cfg, maker, plans, max(0, end - start_iter) * passes)
 
 
@@ -100,11 +105,10 @@ def inference_loader(
 
     Packed batches have targets only if `labelled`.
     """
-    plain = build_transforms(cfg, False), cfg.TEST.IMS_PER_BATCH
-    (transform, size), multiple = (
-        inference_input(cfg) if packed and not labelled else plain,
-        cfg.DATALOADER.SIZE_DIVISIBILITY,
-    )
+    transform, size = build_transforms(cfg, False), cfg.TEST.IMS_PER_BATCH
+    if packed and not labelled:
+        transform, size = inference_input(cfg)
+    multiple = cfg.DATALOADER.SIZE_DIVISIBILITY
     shapes = [transform.shape(height, width) for height, width in image_sizes(dataset).tolist()]
     padded = [(round_up(height, multiple), round_up(width, multiple)) for height, width in shapes]
     batches = equal_shape_batches(padded, max(1, size // shard[1]))
@@ -119,16 +123,29 @@ def _loader(cfg: Config, maker: BatchMaker, plans: Any, length: int) -> Loader:
 
 
 def make_data_loader(
-    cfg: Config, is_train: bool = True, is_distributed: bool = False, start_iter: int = 0
+    cfg: Config,
+    is_train: bool = True,
+    is_distributed: bool = False,
+    start_iter: int = 0,
+    is_for_period: bool = False,
+    augment: Augmentation = None,
 ) -> Any:
     """One loader for training, or a list with one for each test set.
 
-    A batch is (ImageList of uint8 RGB, a BoxList for each image, their indices).
+    A batch is (ImageList of uint8 RGB, a BoxList for each image, their indices). With
+    `is_for_period`, it is the loader of the one test set, not in a list.
     """
     datasets = open_datasets(cfg, is_train)
-    cfg = resolve(cfg)
     shard = distributed.shard() if is_distributed else (0, 1)
     if is_train:
+        cfg = settle(cfg)
         check_trainable(cfg, datasets)
-        return training_loader(cfg, datasets, start_iter, packed=False, shard=shard)
-    return [inference_loader(cfg, dataset, packed=False, shard=shard) for dataset in datasets]
+        graphs = cfg.MODEL.CUDA_GRAPHS and detectors_can_be_captured(torch.device(cfg.MODEL.DEVICE))
+        return training_loader(
+            cfg, datasets, start_iter, packed=False, bucketed=graphs, shard=shard, augment=augment
+        )
+    cfg = resolve(cfg)
+    loaders = [inference_loader(cfg, dataset, packed=False, shard=shard) for dataset in datasets]
+    if is_for_period and len(loaders) != 1:
+        raise DetlibError(f"is_for_period needs one test set, and there are {len(loaders)}.")
+    return loaders[0] if is_for_period else loaders

@@ -1,17 +1,20 @@
-"""The built-in dataset formats. All are read into COCO's form, and then treated alike."""
+"""The built-in dataset formats, under upstream's names.
+
+Each takes `annotations`, if those have been read already, and `decode`, to check whole images.
+"""
 
 from pathlib import Path
 from typing import Any
 
-from detlib.data.annotated_dataset import LabelledImages
+from detlib.data.annotated_dataset import AnnotatedDataset
 from detlib.formats.annotations import Annotations
 from detlib.formats.cityscapes import read_cityscapes
-from detlib.formats.coco import read_coco_file
+from detlib.formats.coco import read_coco
 from detlib.formats.voc import read_voc
 from detlib.utils.files import PathLike
 
 
-class COCODataset(LabelledImages):
+class COCODataset(AnnotatedDataset):
     def __init__(
         self,
         ann_file: PathLike,
@@ -19,14 +22,15 @@ class COCODataset(LabelledImages):
         remove_images_without_annotations: bool = False,
         transforms: Any = None,
         decode: bool = False,
+        annotations: Annotations | None = None,
     ) -> None:
-        annotations = Annotations(read_coco_file(Path(ann_file)), Path(ann_file))
+        annotations = annotations or read_coco(Path(ann_file))
         super().__init__(annotations, Path(root) if root else None, transforms, decode)
         if remove_images_without_annotations:
             self.keep_images_with(self.trainable, 1)
 
 
-class PascalVOCDataset(LabelledImages):
+class PascalVOCDataset(AnnotatedDataset):
     """Difficult objects are left out of training, unless `use_difficult`, and never scored."""
 
     def __init__(
@@ -36,16 +40,15 @@ class PascalVOCDataset(LabelledImages):
         use_difficult: bool = False,
         transforms: Any = None,
         decode: bool = False,
+        annotations: Annotations | None = None,
     ) -> None:
-        folder = Path(data_dir)
-        super().__init__(
-            Annotations(read_voc(folder, split), folder), folder / "JPEGImages", transforms, decode
-        )
+        annotations = annotations or read_voc(Path(data_dir), split)
+        super().__init__(annotations, Path(data_dir, "JPEGImages"), transforms, decode)
         if use_difficult:
             self.trainable = self.has_area
 
 
-class CityScapesDataset(LabelledImages):
+class CityScapesDataset(AnnotatedDataset):
     def __init__(
         self,
         img_dir: PathLike,
@@ -55,8 +58,8 @@ class CityScapesDataset(LabelledImages):
         mini: int | None = None,
         transforms: Any = None,
         decode: bool = False,
+        annotations: Annotations | None = None,
     ) -> None:
-        contents = read_cityscapes(Path(img_dir), Path(ann_dir), split, mode, mini)
-        super().__init__(
-            Annotations(contents, Path(ann_dir) / split), Path(img_dir), transforms, decode
-        )
+        if annotations is None:
+            annotations = read_cityscapes(Path(img_dir), Path(ann_dir), split, mode, mini)
+        super().__init__(annotations, Path(img_dir), transforms, decode)

@@ -1,5 +1,6 @@
 """The datasets that a config names: read, checked, split and numbered."""
 
+import copy
 import hashlib
 import logging
 import math
@@ -8,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from detlib.config import Config
+from detlib.config import Config, detector_name, num_classes
 from detlib.config.catalog import DatasetSpec, dataset_entries, holds_out, locate_dataset
-from detlib.config.classes import num_classes
+from detlib.config.resolver import resolve, resolved_with
 from detlib.data import datasets as built_in
-from detlib.data.annotated_dataset import LabelledImages
-from detlib.data.user_dataset import OwnDataset
+from detlib.data.annotated_dataset import AnnotatedDataset
+from detlib.data.user_dataset import UserDataset
 from detlib.errors import DataProblems, DetlibError
+from detlib.pretrained.weights_file import WeightsFile
 
 logger = logging.getLogger(__name__)
 
@@ -60,11 +62,19 @@ def _open(cfg: Config, spec: DatasetSpec, is_train: bool, decode: bool) -> Any:
                 f"DATASETS.HOLD_OUT cannot split {spec.name}, which is a class of your own. "
                 "Set DATASETS.TEST, or DATASETS.HOLD_OUT 0."
             )
-        return OwnDataset(spec.factory, spec.args)
-    dataset = getattr(built_in, spec.factory)(**spec.args, decode=decode)
+        key = ("dataset", spec.entry, spec.factory)
+        return copy.copy(cfg.sources.once(key, lambda: UserDataset(spec.factory, spec.args)))
+
+    def open_and_check() -> AnnotatedDataset:
+        factory = getattr(built_in, spec.factory)
+        return factory(**spec.args, decode=decode, annotations=spec.annotations(cfg))
+
+    # Each use gets a copy of its own, in which to choose images and number classes.
+    key = ("dataset", spec.entry, (decode, cfg.DATASETS.FIELDS))
+    dataset = copy.copy(cfg.sources.once(key, open_and_check))
     dataset.with_masks, dataset.with_keypoints = cfg.MODEL.MASK_ON, cfg.MODEL.KEYPOINT_ON
     if is_train:
-        dataset.report_training_gaps()
+        cfg.sources.once(("gaps reported", spec.entry), dataset.report_training_gaps)
     if is_train and spec.in_catalog and spec.name.startswith("keypoints_coco_"):
         # Half of these images show nobody, and upstream's schedules count on their absence.
         dataset.keep_images_with((dataset.annotations.keypoints[..., 2] > 0).sum(1), 10)
@@ -76,7 +86,7 @@ def _open(cfg: Config, spec: DatasetSpec, is_train: bool, decode: bool) -> Any:
     return dataset
 
 
-def _split(dataset: LabelledImages, share: float, is_train: bool) -> None:
+def _split(dataset: AnnotatedDataset, share: float, is_train: bool) -> None:
     """An image's name alone decides its side, so it keeps that side when the file grows."""
     names = dataset.annotations.file_names
     held = np.array([_draw(names[index]) < share for index in dataset.indices], bool)
@@ -98,18 +108,23 @@ def _draw(name: str) -> float:
     return int.from_bytes(digest[:4], "big") / 2**32
 
 
-def run_length(cfg: Config, images: int | None = None) -> int:
-    """`SOLVER.MAX_ITER`; if that is 0, the steps that suit the number of training `images`."""
+def settle(cfg: Config, weights: WeightsFile | None = None) -> Config:
+    """`resolve`, and with `SOLVER.MAX_ITER 0` also the number of steps that suits the data.
+
+    Nothing that is built from the result reads a file that has been read for it.
+    """
+    cfg = resolve(cfg, weights)
     solver = cfg.SOLVER
     if solver.MAX_ITER:
-        return solver.MAX_ITER
-    images = images or sum(map(len, open_datasets(cfg, is_train=True)))
-    return max(solver.MIN_ITER, math.ceil(solver.EPOCHS * images / solver.IMS_PER_BATCH))
+        return cfg
+    images = sum(map(len, open_datasets(cfg, is_train=True)))
+    steps = max(solver.MIN_ITER, math.ceil(solver.EPOCHS * images / solver.IMS_PER_BATCH))
+    return resolved_with(cfg, {"SOLVER.MAX_ITER": steps})
 
 
 def check_trainable(cfg: Config, training_sets: Sequence[Any]) -> None:
     """For a resolved config. A head that nothing trains would still predict, at random."""
-    if all(isinstance(dataset, LabelledImages) for dataset in training_sets):
+    if all(isinstance(dataset, AnnotatedDataset) for dataset in training_sets):
         found = [dataset.annotations for dataset in training_sets]
         if not any(len(data.boxes) for data in found):
             raise DetlibError(f"{found[0].path} has no annotations, so there is nothing to learn.")
@@ -127,12 +142,12 @@ def check_trainable(cfg: Config, training_sets: Sequence[Any]) -> None:
 def with_classes(cfg: Config, dataset: Any) -> Any:
     """Number a dataset's classes and keypoints as a resolved config does."""
     model = cfg.MODEL
-    if isinstance(dataset, OwnDataset):
+    if isinstance(dataset, UserDataset):
         dataset.use_classes(
             model.CLASS_NAMES or [str(label) for label in range(1, num_classes(cfg))]
         )
-    elif isinstance(dataset, LabelledImages):
-        if model.CLASS_NAMES and (model.RETINANET_ON or not model.RPN_ONLY):
+    elif isinstance(dataset, AnnotatedDataset):
+        if model.CLASS_NAMES and detector_name(cfg) != "ProposalNetwork":
             dataset.use_classes(model.CLASS_NAMES)
         if model.KEYPOINT_ON:
             dataset.use_keypoints(model.KEYPOINT_NAMES, model.ROI_KEYPOINT_HEAD.NUM_CLASSES)

@@ -21,7 +21,9 @@ def find_images(annotations: Path, folder: Path | None, names: Sequence[str]) ->
     # Names may carry the folders of the machine that they were labelled on. Dropping those is
     # safe only while it keeps them apart.
     droppable = len({name.rpartition("/")[2] for name in names}) == len(set(names))
-    options = [(place, bare) for bare in (False, True)[: 1 + droppable] for place in folders]
+    options = [(place, False) for place in folders]
+    if droppable:
+        options += [(place, True) for place in folders]
     place, bare = max(options, key=lambda option: found(*option))
     if names and not found(place, bare):
         raise DetlibError(

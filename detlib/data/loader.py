@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from detlib.data.augmentation import Augmentation, augment, keeping_random_state, seed_everything
 from detlib.data.sampling import BatchPlan
 from detlib.data.transforms import Transform
-from detlib.data.workers import for_sending, worker_setup
+from detlib.data.workers import for_sending, started, worker_setup
 from detlib.errors import DetlibError
 from detlib.structures import Images, Targets, pack_images, pack_targets, to_image_list
 from detlib.utils.devices import side_stream
@@ -32,13 +33,12 @@ class BatchMaker(torch.utils.data.Dataset[Any]):
     packed: bool = True
     with_targets: bool = True
     bucketed: bool = False
+    augmentation: Augmentation = None
 
     def __getitem__(self, plan: BatchPlan) -> Any:
         try:
-            samples = [
-                self._sample(index, seed)
-                for index, seed in zip(plan.indices, plan.seeds, strict=True)
-            ]
+            with keeping_random_state():
+                samples = list(map(self._sample, plan.indices, plan.seeds))
             pixels, targets = zip(*samples, strict=True)
             images = to_image_list(pixels, self.size_divisibility, plan.at_least)
             if not self.packed:
@@ -49,7 +49,8 @@ class BatchMaker(torch.utils.data.Dataset[Any]):
             return error  # raised here, it would reach the user wrapped in a traceback
 
     def _sample(self, index: int, seed: int) -> tuple[Any, Any]:
-        image, target = self.dataset[index][:2]
+        seed_everything(seed)
+        image, target = augment(self.augmentation, *self.dataset[index][:2])
         return self.transform(image, target, seed)
 
 
@@ -72,7 +73,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         workers = min(self.workers, self.length, usable_cores())
-        for batch in torch.utils.data.DataLoader(
+        loader = torch.utils.data.DataLoader(
             self.maker,
             batch_size=None,
             sampler=self.plans(),
@@ -80,8 +81,9 @@ class Loader:
             collate_fn=for_sending,
             pin_memory=self.pin,
             worker_init_fn=worker_setup() if workers else None,
-            generator=torch.Generator(),  # leaves the global one alone
-        ):
+            generator=torch.Generator(),  # This leaves the global one alone.
+        )
+        for batch in started(loader):
             if isinstance(batch, DetlibError):
                 raise batch
             yield batch

@@ -13,7 +13,7 @@ from pycocotools import mask as coco_mask
 from detlib.config.user_code import CatalogImports
 from detlib.errors import DetlibError
 from detlib.formats.annotations import Annotations
-from detlib.formats.coco import declared_classes
+from detlib.formats.names import declared_classes
 from detlib.structures import BoxList
 from detlib.structures.packing import masks_of
 
@@ -22,7 +22,7 @@ def _unchanged(image: Any, target: Any) -> tuple[Any, Any]:
     return image, target
 
 
-class OwnDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
+class UserDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
     """Labels count from 1, in the order of the class's `CLASSES` if it has them."""
 
     def __init__(self, factory: Any, args: dict[str, Any]) -> None:
@@ -95,6 +95,10 @@ class OwnDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
         annotations = Annotations(contents, Path(self._name))
         annotations.raise_problems()
         return annotations
+
+    @property
+    def keypoints(self) -> Any:
+        return self.annotations.keypoints
 
     @property
     def labels(self) -> Any:

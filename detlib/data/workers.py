@@ -7,12 +7,15 @@ import multiprocessing
 import os
 import pickle
 import signal
+import threading
 from collections.abc import Iterator
 from multiprocessing.reduction import DupFd
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from detlib.errors import DetlibError
 
 _ALIGNMENT = 64
 
@@ -111,3 +114,23 @@ def _handle_signals(shield: Any, worker: int) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, leave)
+
+
+def started(loader: torch.utils.data.DataLoader[Any]) -> Iterator[Any]:
+    """The loader's batches. A worker's death is reported by `next`, and never in mid-step.
+
+    torch would raise from a signal handler, wherever the trainer happens to be.
+    """
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not (loader.num_workers and in_main_thread and hasattr(signal, "SIGCHLD")):
+        return iter(loader)
+    handler = signal.getsignal(signal.SIGCHLD)
+    try:
+        return iter(loader)
+    except (AttributeError, pickle.PicklingError) as error:
+        raise DetlibError(
+            f"The dataset and its augmentation cannot be sent to a worker process ({error}). "
+            "Define them at the top level of a file, or set DATALOADER.NUM_WORKERS 0."
+        ) from error
+    finally:
+        signal.signal(signal.SIGCHLD, handler)

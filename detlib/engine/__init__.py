@@ -1,7 +1,11 @@
 """Training and testing."""
 
 from detlib.config import load_config
-from detlib.engine.tester import test
+from detlib.data import settle
+from detlib.engine.hooks import Hook
+from detlib.engine.run import Run
+from detlib.engine.step import TrainStep
+from detlib.engine.tester import Tester, test
 from detlib.engine.train_run import train
 
-__all__ = ["load_config", "test", "train"]
+__all__ = ["Hook", "Run", "Tester", "TrainStep", "load_config", "settle", "test", "train"]

@@ -9,7 +9,7 @@ import numpy as np
 
 from detlib.config import Config, resolve
 from detlib.config.catalog import dataset_names
-from detlib.data.annotated_dataset import LabelledImages
+from detlib.data.annotated_dataset import AnnotatedDataset
 from detlib.data.from_config import open_splits, with_classes
 from detlib.errors import DetlibError, bullets
 from detlib.visualization.dataset_samples import labelled_picture, save_picture, spread
@@ -23,8 +23,8 @@ def check_data(cfg: Config, output: Path, samples: int = 8) -> None:
         raise DetlibError("Name a dataset to check, or a config file that does.")
     cfg = cfg.clone()
     cfg.set_values({"DATASETS.HOLD_OUT": 0, "MODEL.WEIGHT": "", "MODEL.DEVICE": "cpu"})
-    labels = cfg.clone()  # all are checked and drawn, whichever heads the model has
-    labels.set_values({"MODEL.MASK_ON": True, "MODEL.KEYPOINT_ON": True})
+    # All labels are checked and drawn, whichever heads the model has.
+    labels = cfg.derive({"MODEL.MASK_ON": True, "MODEL.KEYPOINT_ON": True})
     splits = [True, False] if cfg.DATASETS.TRAIN else [False]
     groups = open_splits(labels, splits, decode=True)
     cfg = resolve(cfg)
@@ -57,5 +57,5 @@ def _summarise(name: str, dataset: Any) -> None:
 
 
 def _files(datasets: list[Any]) -> set[str]:
-    labelled = [dataset for dataset in datasets if isinstance(dataset, LabelledImages)]
+    labelled = [dataset for dataset in datasets if isinstance(dataset, AnnotatedDataset)]
     return {str(path) for dataset in labelled for path in dataset.paths}

@@ -1,20 +1,21 @@
 """Turning detections into result rows, in other processes where the device outruns one."""
 
-import collections
+import functools
 import pickle
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
 
 from detlib.structures import BoxList
+from detlib.utils.parallel import ordered_map
 
-_WAITING = 256  # images; bounds the memory that unencoded masks hold
+_WAITING = 256  # This many images bound the memory that unencoded masks hold.
 
 
-def _encode(function: Callable[[BoxList], Any], pickled: bytes) -> Any:
-    return function(pickle.loads(pickled))
+def _encode(function: Callable[[BoxList], Any], item: tuple[int, bytes]) -> tuple[int, Any]:
+    return item[0], function(pickle.loads(item[1]))
 
 
 def encode_all(
@@ -24,12 +25,7 @@ def encode_all(
     if not workers:
         yield from ((index, function(detections)) for index, detections in found)
         return
-    pending: collections.deque[tuple[int, Future[Any]]] = collections.deque()
+    # They are pickled here, or torch would give each small tensor its own shared-memory file.
+    pickled = ((index, pickle.dumps(detections)) for index, detections in found)
     with ProcessPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-        for index, detections in found:
-            # Pickled here, or torch would give each small tensor its own shared-memory file.
-            pending.append((index, pool.submit(_encode, function, pickle.dumps(detections))))
-            while pending and (pending[0][1].done() or len(pending) > _WAITING):
-                index, future = pending.popleft()
-                yield index, future.result()
-        yield from ((index, future.result()) for index, future in pending)
+        yield from ordered_map(pool, functools.partial(_encode, function), pickled, _WAITING)

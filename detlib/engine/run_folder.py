@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from detlib.checkpoint.checkpointer import last_checkpoint, periodic_checkpoints
-from detlib.config import Config
+from detlib.config import Config, default_config
 from detlib.config.checks import key_matches
 from detlib.config.weights import read_weights
 from detlib.errors import DetlibError, bullets
@@ -23,7 +23,8 @@ _TRAINING_KEYS = ("SOLVER.", "MODEL.", "INPUT.", "DATASETS.TRAIN", "SEED", "DTYP
 # What makes another model, even where the weights would still fit.
 _MODEL_KEYS = (
     "MODEL.*_ON *.RPN_ONLY *.CONV_BODY *.ANCHOR_S* *.ASPECT_RATIOS *OCTAVE *.BBOX_REG_WEIGHTS "
-    "*.POOLER_* *DILATION MODEL.FPN.* MODEL.GROUP_NORM.* *.FEATURE_EXTRACTOR *.PREDICTOR *.RPN_HEAD"
+    "*.POOLER_* *DILATION MODEL.FPN.* MODEL.GROUP_NORM.* *.FEATURE_EXTRACTOR *.PREDICTOR "
+    "*.RPN_HEAD *.META_ARCHITECTURE *.NAME *.EXTRA_HEADS *.NORM"
 )
 _MACHINE_KEYS = ("MODEL.DEVICE", "MODEL.CUDA_GRAPHS", "SOLVER.ACCUMULATE_STEPS")
 
@@ -50,6 +51,11 @@ def checkpoint_to_resume(cfg: Config) -> WeightsFile | None:
             "overwrite. Choose a new OUTPUT_DIR."
         )
     return None
+
+
+def best_weights(cfg: Config) -> WeightsFile | None:
+    path = Path(cfg.OUTPUT_DIR, "model_best.pth")
+    return read_weights(path) if path.is_file() else None
 
 
 @contextlib.contextmanager
@@ -94,6 +100,8 @@ def _lock(descriptor: int, folder: Path) -> None:
 def check_same_run(cfg: Config, checkpoint: WeightsFile) -> None:
     """Log what has changed since `checkpoint`, or refuse if this is really another run."""
     before, now = checkpoint.config, flatten(cfg)
+    if before:  # Keys that came after the checkpoint was written stood at their defaults.
+        before = flatten(default_config()) | before
     changed = [key for key in before if key != "OUTPUT_DIR" and now.get(key) != before[key]]
     lines = {key: f"{key}: {before[key]!r} -> {now.get(key)!r}" for key in changed}
     finished = checkpoint.entries.get("iteration", 0) >= cfg.SOLVER.MAX_ITER
@@ -107,10 +115,11 @@ def check_same_run(cfg: Config, checkpoint: WeightsFile) -> None:
 
     conflicts = [key for key in changed if starts_another_run(key)]
     if conflicts:
+        kind = "a finished run" if finished else "a run"
+        other_way = ", or raise SOLVER.MAX_ITER to train on" if finished else ""
         raise DetlibError(
-            f"{checkpoint.path.parent} already holds a {'finished ' * finished}run with other "
-            f"settings:{bullets([lines[key] for key in conflicts])}\n"
-            f"Choose a new OUTPUT_DIR{', or raise SOLVER.MAX_ITER to train on' * finished}."
+            f"{checkpoint.path.parent} already holds {kind} with other settings:"
+            f"{bullets([lines[key] for key in conflicts])}\nChoose a new OUTPUT_DIR{other_way}."
         )
     if changed:
         logger.info("Changed since the checkpoint:%s", bullets(list(lines.values())))

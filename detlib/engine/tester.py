@@ -4,22 +4,28 @@ import functools
 import itertools
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from PIL import Image
+from torch import nn
 from tqdm import tqdm
 
-from detlib import distributed
-from detlib.config import Config
+from detlib import distributed, precision
+from detlib.config import Config, resolve
 from detlib.config.catalog import dataset_entries, dataset_names
+from detlib.config.resolver import checked, resolved_with
 from detlib.data.build import inference_loader
 from detlib.data.from_config import open_datasets
+from detlib.data.loader import on_device
 from detlib.engine.encoding import encode_all
 from detlib.errors import DetlibError
 from detlib.evaluation import check_expected_results, evaluate, image_results
 from detlib.evaluation.results import proposal_results
+from detlib.graphs import GraphRunner
 from detlib.inference.batching import detect_batches
 from detlib.inference.loading import (
     TrainedModel,
@@ -29,15 +35,24 @@ from detlib.inference.loading import (
     report_precision,
 )
 from detlib.inference.result import Prediction
-from detlib.inference.step import evaluating, inference_step
+from detlib.inference.step import evaluating, inference_step, uses_graphs
+from detlib.modeling import Detector
+from detlib.precision import Strategy, strategy_of
 from detlib.structures import BoxList
-from detlib.utils.devices import resolve_device
+from detlib.utils.devices import resolve_device, seed_device
 from detlib.utils.files import PathLike, write_json
+from detlib.utils.nested import flatten
 from detlib.visualization.dataset_samples import labelled_picture, save_picture, spread
 
 logger = logging.getLogger(__name__)
 
 _MANY_IMAGES = 200
+_LOSS_BATCHES = 64
+_NO_TEST_SET = "DATASETS.TEST is empty. Set it to a COCO JSON file or a catalog name."
+_FREE_AFTER_BUILDING = (
+    "DATASETS.", "DATALOADER.NUM_WORKERS", "INPUT.MIN_SIZE", "INPUT.MAX_SIZE", "OUTPUT_DIR",
+    "PATHS_CATALOG", "TEST.IMS_PER_BATCH", "TEST.BBOX_AUG.", "TEST.EXPECTED", "TEST.KEYPOINT",
+)  # fmt: skip
 _PICTURES = 8
 _LEAST_SCORE_DRAWN = 0.5
 
@@ -45,22 +60,30 @@ Scores = dict[str, dict[str, Any]]  # metrics by dataset name
 
 
 class Tester:
-    """Scores a model, as often as it changes. Every process must call it."""
+    """Scores a model that is in memory, as often as it changes. Every process must call it."""
 
-    def __init__(
-        self, trained: TrainedModel, datasets: Sequence[Any], precision: dict[str, str]
-    ) -> None:
-        """`precision` is what `report_precision` returned."""
-        self.trained, cfg = trained, trained.cfg
+    def __init__(self, cfg: Config, model: Detector, strategy: Strategy | None = None) -> None:
+        """By default the strategy is the one that prepared the model, or else none is used."""
+        if not dataset_entries(cfg, is_train=False):
+            raise DetlibError(_NO_TEST_SET)
+        datasets = open_datasets(cfg, is_train=False)
+        strategy = strategy or strategy_of(model) or _as_it_is(model)
+        self.cfg = cfg = resolve(cfg)
+        self.trained = TrainedModel(cfg, strategy, model)
         self.datasets = {
             "_".join(filter(None, [name, getattr(dataset, "part", "")])): dataset
             for name, dataset in zip(dataset_names(cfg), datasets, strict=True)
         }
         self.pictures: dict[str, list[Image.Image]] = {}  # of the last run
-        self._precision = precision
-        self._step = inference_step(cfg, trained.model, trained.strategy)
+        self.precision = report_precision(cfg, strategy)
+        self._step = inference_step(cfg, model, strategy)
+        # With a limit of 0 it captures nothing, but works in the graphs' memory.
+        graphs = uses_graphs(cfg, strategy)
+        self._losses = GraphRunner(model.losses, strategy.device, enabled=graphs, limit=0)
 
-    def run(self, output: Path | None, stopping: Callable[[], bool] = lambda: False) -> Scores:
+    def run(
+        self, output: Path | None = None, stopping: Callable[[], bool] = lambda: False
+    ) -> Scores:
         """With `output`, results go to its `inference/<name>/`. Once `stopping()`, none come."""
         scores = {}
         for name, dataset in self.datasets.items():
@@ -74,7 +97,7 @@ class Tester:
                 continue
             folder = output / "inference" / name if output else None
             metrics = evaluate(self.trained.cfg, dataset, results, folder)
-            scores[name] = {**metrics, "precision": self._precision}
+            scores[name] = {**metrics, "precision": self.precision}
             rate = len(dataset) / (time.perf_counter() - start)
             logger.info(
                 "Tested %d images of %s at %.1f images/s, scoring included",
@@ -90,6 +113,31 @@ class Tester:
                     save_picture(picture, folder / "pictures" / f"{number}.jpg")
                 logger.info("Results and pictures are in %s", folder)
         return distributed.all_gather(scores)[0]
+
+    @torch.no_grad()
+    def losses(self, name: str) -> dict[str, float]:
+        """Means over the same batches of a dataset and the same random draws, every time."""
+        model, strategy = self.trained.model, self.trained.strategy
+        shard = distributed.shard()
+        loader = inference_loader(self.cfg, self.datasets[name], labelled=True, shard=shard)
+        plans = list(loader.plans())
+        loader.plans = lambda: plans[:: len(plans) // _LOSS_BATCHES + 1]
+        sums: Counter[str] = Counter()
+        count = 0
+        seed_device(strategy.device, self.cfg.SEED)
+        with evaluating(model), strategy.autocast():
+            for images, targets, indices in on_device(loader, strategy.device):
+                losses = self._losses(images, targets)
+                sums.update({key: float(loss) * len(indices) for key, loss in losses.items()})
+                count += len(indices)
+        totals: Counter[str] = Counter()
+        for part in distributed.all_gather(sums):
+            totals.update(part)
+        count = sum(distributed.all_gather(count))
+        means = {key: total / count for key, total in totals.items()}
+        means["loss"] = sum(means.values())
+        logger.info("%s  %s", name, "  ".join(f"{k}: {v:.4f}" for k, v in means.items()))
+        return means
 
     def _detect(
         self, name: str, stopping: Callable[[], bool]
@@ -117,11 +165,18 @@ class Tester:
         results = encode_all(
             proposal_results if trained.model.proposals_only else encode,
             at_original_size(),
-            loader.workers * outrun,
+            loader.workers if outrun else 0,
         )
         hidden = None if distributed.is_main_process() else True
         bar = tqdm(results, name, share, leave=False, unit="img", disable=hidden)
         return dict(iter(bar)), samples
+
+
+def _as_it_is(model: nn.Module) -> Strategy:
+    """A strategy that changes nothing, for a model that none has prepared."""
+    strategy = precision.build("float32", next(model.parameters()).device)
+    strategy.prepare(model)
+    return strategy
 
 
 def as_expected(cfg: Config, scores: Scores) -> Scores:
@@ -134,18 +189,40 @@ def as_expected(cfg: Config, scores: Scores) -> Scores:
 
 
 def test(
-    checkpoint: PathLike | None = None,
+    checkpoint: PathLike | Detector | None = None,
     config_file: PathLike | None = None,
     overrides: Sequence[Any] = (),
 ) -> Scores:
-    """What `detlib test` does. Returns the metrics by dataset name."""
+    """What `detlib test` does. Returns the metrics by dataset name.
+
+    A model that is in memory is scored by the config that built it, and writes no files unless
+    the overrides name an OUTPUT_DIR.
+    """
+    if isinstance(checkpoint, nn.Module):
+        return _test_in_memory(checkpoint, config_file, overrides)
     cfg, weights = find_trained(checkpoint, config_file, overrides)
     if not dataset_entries(cfg, is_train=False):
-        raise DetlibError("DATASETS.TEST is empty. Set it to a COCO JSON file or a catalog name.")
+        raise DetlibError(_NO_TEST_SET)
     with distributed.launched(resolve_device(cfg.MODEL.DEVICE)):
         logger.info("Testing %s", weights.path)
         strategy = choose_strategy(cfg, weights)
-        datasets = open_datasets(cfg, is_train=False)
+        open_datasets(cfg, is_train=False)  # What is wrong with them shows before a model is built.
         trained = load_trained(cfg, weights, strategy)
-        tester = Tester(trained, datasets, report_precision(trained.cfg, trained.model, strategy))
-        return as_expected(cfg, tester.run(Path(cfg.OUTPUT_DIR)))
+        del weights
+        return as_expected(cfg, Tester(trained.cfg, trained.model).run(Path(cfg.OUTPUT_DIR)))
+
+
+def _test_in_memory(model: Detector, config_file: Any, overrides: Sequence[Any]) -> Scores:
+    if config_file is not None or not hasattr(model, "cfg"):
+        raise DetlibError(
+            "A model in memory must come from build_detection_model, and takes no config file."
+        )
+    keys = list(overrides[::2])
+    if fixed := [key for key in keys if not key.startswith(_FREE_AFTER_BUILDING)]:
+        raise DetlibError(f"{fixed[0]} cannot be changed for a model that is already built.")
+    cfg = model.cfg.derive()
+    cfg.merge_from_list(overrides)
+    values = flatten(checked(cfg))
+    cfg = resolved_with(model.cfg, {key: values[key] for key in keys})
+    output = Path(cfg.OUTPUT_DIR) if "OUTPUT_DIR" in keys else None
+    return as_expected(cfg, Tester(cfg, model).run(output))

@@ -1,7 +1,8 @@
-"""A whole training run, from a config to tested weights."""
+"""Setting up a training run, from a config to tested weights."""
 
 import contextlib
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,20 +10,29 @@ import torch
 
 from detlib import __version__, distributed
 from detlib.checkpoint import DetectronCheckpointer
-from detlib.config import Config, resolve
+from detlib.config import Config
+from detlib.config.catalog import dataset_entries
 from detlib.config.resolver import checked
 from detlib.config.weights import read_weights
+from detlib.data import settle
+from detlib.data.augmentation import Augmentation
 from detlib.data.build import training_loader
-from detlib.data.from_config import check_trainable, open_splits, run_length, with_classes
-from detlib.engine.loop import Trainer
-from detlib.engine.progress import Progress
-from detlib.engine.run_folder import check_same_run, checkpoint_to_resume, claimed
+from detlib.data.from_config import check_trainable, open_splits, with_classes
+from detlib.engine.hooks import (
+    Checkpoints,
+    EarlyStopping,
+    Hook,
+    Progress,
+    Validation,
+    WeightAverage,
+)
+from detlib.engine.loop import train_to_the_end
+from detlib.engine.run import Run
+from detlib.engine.run_folder import best_weights, check_same_run, checkpoint_to_resume, claimed
 from detlib.engine.step import TrainStep
 from detlib.engine.tester import Scores, Tester, as_expected
-from detlib.engine.validation import Validation
 from detlib.errors import DetlibError
-from detlib.inference.loading import TrainedModel, choose_strategy, report_precision
-from detlib.inference.step import uses_graphs
+from detlib.inference.loading import choose_strategy, report_precision
 from detlib.modeling import build_detection_model
 from detlib.precision import Strategy
 from detlib.pretrained.weights_file import WeightsFile
@@ -33,13 +43,23 @@ from detlib.utils.files import write_json, write_text
 logger = logging.getLogger(__name__)
 
 
-def train(cfg: Config, skip_test: bool = False) -> Scores:
+def train(
+    cfg: Config,
+    skip_test: bool = False,
+    *,
+    hooks: Sequence[Hook] = (),
+    augment: Augmentation = None,
+) -> Scores:
     """What `detlib train` does: start or resume the run in OUTPUT_DIR, then test it.
 
-    Returns the metrics by dataset name.
+    `augment` is applied to each training image and its BoxList, before the config's own
+    transforms. Returns the metrics by dataset name.
     """
-    cfg = checked(cfg)
-    with distributed.launched(resolve_device(cfg.MODEL.DEVICE)):
+    for hook in hooks:
+        if not isinstance(hook, Hook):
+            raise DetlibError(f"A hook must be an instance of detlib.engine.Hook, not {hook!r}.")
+    cfg = checked(cfg.clone())  # A clone reads the files as they are now.
+    with distributed.launched(resolve_device(cfg.MODEL.DEVICE)), contextlib.ExitStack() as stack:
         resumed = checkpoint_to_resume(cfg)
         if len(set(distributed.all_gather(resumed and resumed.entries.get("iteration")))) > 1:
             raise DetlibError(
@@ -47,77 +67,100 @@ def train(cfg: Config, skip_test: bool = False) -> Scores:
             )
         strategy = choose_strategy(cfg, resumed)
         cfg.DTYPE = strategy.name
-        # Everything that can be wrong with the data shows now, not after hours of training.
-        tests = not skip_test or cfg.SOLVER.TEST_PERIOD or cfg.SOLVER.VALIDATIONS
-        train_sets, *others = open_splits(cfg, [True, False] if tests else [True])
-        test_sets = others[0] if others else []
-        cfg.SOLVER.MAX_ITER = run_length(cfg, sum(map(len, train_sets)))
-        weights = resumed or (read_weights(cfg.MODEL.WEIGHT, cfg) if cfg.MODEL.WEIGHT else None)
-        cfg = resolve(cfg, weights)
-        check_trainable(cfg, train_sets)
-        for dataset in train_sets + test_sets:
-            with_classes(cfg, dataset)
+        validates = not skip_test or cfg.SOLVER.TEST_PERIOD > 0 or cfg.SOLVER.VALIDATIONS > 0
+        validates = validates and bool(dataset_entries(cfg, is_train=False))
+        cfg, train_sets = _settle_with_data(cfg, resumed, validates)
 
-        main = distributed.is_main_process()
-        with claimed(Path(cfg.OUTPUT_DIR)) if main else contextlib.nullcontext():
-            if resumed:
-                check_same_run(cfg, resumed)
-            elif (best := Path(cfg.OUTPUT_DIR, "model_best.pth")).is_file():
-                check_same_run(cfg, read_weights(best))
-            model, checkpointer = _prepare_model(cfg, strategy, weights, resumed is not None)
-            trained = TrainedModel(cfg, strategy, model)
-            return _run(trained, checkpointer, train_sets, test_sets, skip_test)
+        if distributed.is_main_process():
+            stack.enter_context(claimed(Path(cfg.OUTPUT_DIR)))
+        best = best_weights(cfg)
+        if earlier := resumed or best:
+            check_same_run(cfg, earlier)
+        step, checkpointer, extras = _prepare_model(cfg, strategy, resumed)
+        loader = training_loader(
+            cfg,
+            train_sets,
+            extras.get("iteration", 0),
+            passes=step.passes,
+            bucketed=step.uses_graphs,
+            shard=distributed.shard(),
+            augment=augment,
+        )
+        _describe(cfg, train_sets)
+
+        progress, validation = Progress(cfg, strategy.device), None
+        if validates:
+            validation = Validation(Tester(cfg, step.model), progress, best)
+        else:
+            report_precision(cfg, strategy)
+        all_hooks = _all_hooks(cfg, progress, hooks, validation)
+        run = Run(step, checkpointer, loader.dataset, all_hooks, extras)
+        del resumed, best, earlier, extras  # Their tensors are no longer needed.
+
+        stack.callback(run.notify, "after_train")
+        train_to_the_end(run, loader)
+        if validation is None:
+            return {}
+        scores = validation.validate(run, None if skip_test else Path(cfg.OUTPUT_DIR))
+        return {} if skip_test else as_expected(cfg, scores)
+
+
+def _settle_with_data(
+    cfg: Config, resumed: WeightsFile | None, validates: bool
+) -> tuple[Config, list[Any]]:
+    """Everything that can be wrong with the data shows now, and not after hours of training."""
+    if cfg.SOLVER.PATIENCE and not validates:
+        raise DetlibError("SOLVER.PATIENCE needs DATASETS.TEST or DATASETS.HOLD_OUT to judge by.")
+    groups = open_splits(cfg, [True, False] if validates else [True])
+    cfg = settle(cfg, resumed)
+    check_trainable(cfg, groups[0])
+    for datasets in groups:
+        for dataset in datasets:
+            with_classes(cfg, dataset)
+    return cfg, groups[0]
+
+
+def _all_hooks(
+    cfg: Config, progress: Progress, own: Sequence[Hook], validation: Validation | None
+) -> list[Hook]:
+    """A user's hooks come before the checkpoint, so that it holds their state after the step."""
+    hooks: list[Hook] = [progress]
+    if cfg.SOLVER.EMA_DECAY:
+        hooks.append(WeightAverage(cfg.SOLVER.EMA_DECAY))
+    if cfg.SOLVER.PATIENCE:
+        hooks.append(EarlyStopping(cfg.SOLVER.PATIENCE))
+    hooks += [*own, Checkpoints(cfg.SOLVER.CHECKPOINT_PERIOD)]
+    if validation is not None:
+        hooks.append(validation)
+    return hooks
 
 
 def _prepare_model(
-    cfg: Config, strategy: Strategy, weights: WeightsFile | None, resuming: bool
-) -> tuple[Any, DetectronCheckpointer]:
+    cfg: Config, strategy: Strategy, resumed: WeightsFile | None
+) -> tuple[TrainStep, DetectronCheckpointer, dict[str, Any]]:
+    """Also returns the extras of the checkpoint that was resumed."""
     folder, main = Path(cfg.OUTPUT_DIR), distributed.is_main_process()
     logger.info(
         "detlib %s with torch %s, training in %s", __version__, torch.__version__, folder.absolute()
     )
     seed_device(strategy.device, cfg.SEED)
-    model: Any = build_detection_model(cfg).to(strategy.device)
+    model = build_detection_model(cfg).to(strategy.device)
     optimizer = make_optimizer(cfg, model)
     scheduler = make_lr_scheduler(cfg, optimizer)
     checkpointer = DetectronCheckpointer(cfg, model, optimizer, scheduler, folder, main, strategy)
-    if weights and resuming:
-        checkpointer.resume(weights)
-        logger.info("Resuming at iteration %d of %d", scheduler.last_epoch, cfg.SOLVER.MAX_ITER)
-    elif weights:
-        checkpointer.start_from(weights)
+    extras = {}
+    if resumed:
+        extras = checkpointer.resume(resumed)
+        start = extras.get("iteration", 0)
+        logger.info("Resuming at iteration %d of %d", start, cfg.SOLVER.MAX_ITER)
+    elif cfg.MODEL.WEIGHT:
+        checkpointer.start_from(read_weights(cfg.MODEL.WEIGHT, cfg))
     else:
         logger.info("MODEL.WEIGHT is empty: training from random weights")
     distributed.copy_from_main(model.state_dict().values())
     model = strategy.prepare(model, optimizer)
     checkpointer.restore_precision()
-    return model, checkpointer
-
-
-def _run(
-    trained: TrainedModel,
-    checkpointer: DetectronCheckpointer,
-    train_sets: list[Any],
-    test_sets: list[Any],
-    skip_test: bool,
-) -> Scores:
-    cfg, strategy, scheduler = trained.cfg, trained.strategy, checkpointer.scheduler
-    passes, start = cfg.SOLVER.ACCUMULATE_STEPS, scheduler.last_epoch
-    bucketed, shard = uses_graphs(cfg, strategy), distributed.shard()
-    loader = training_loader(cfg, train_sets, start, passes=passes, bucketed=bucketed, shard=shard)
-    _describe(cfg, train_sets)
-    precision = report_precision(cfg, trained.model, strategy)
-    with contextlib.closing(Progress(cfg, start, strategy.device)) as progress:
-        validation = None
-        if test_sets:
-            tester = Tester(trained, test_sets, precision)
-            validation = Validation(tester, checkpointer, progress.events)
-        step = TrainStep(cfg, trained.model, strategy, passes)
-        Trainer(cfg, step, loader, scheduler, checkpointer, progress, validation).run()
-        if validation is None:
-            return {}
-        scores = validation.run(scheduler.last_epoch, None if skip_test else Path(cfg.OUTPUT_DIR))
-    return {} if skip_test else as_expected(cfg, scores)
+    return TrainStep(cfg, model, strategy), checkpointer, extras
 
 
 def _describe(cfg: Config, train_sets: list[Any]) -> None:

@@ -82,7 +82,7 @@ def _ground_truth(dataset: Any, task: str) -> dict[str, Any]:
             if math.isnan(area):
                 area = _area(data.masks.coco(index), height, width) if has_mask else box[2] * box[3]
             if task == "keypoints":
-                points = data.keypoints[index]
+                points = dataset.keypoints[index]
                 row |= {
                     "keypoints": points.ravel().tolist(),
                     "num_keypoints": int((points[:, 2] > 0).sum()),

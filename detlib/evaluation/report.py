@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import torch
 
-from detlib.config import Config
+from detlib.config import Config, detection_limit
 from detlib.data import PascalVOCDataset
 from detlib.errors import DetlibError, bullets
 from detlib.evaluation.coco import coco_scores
@@ -19,10 +19,6 @@ from detlib.utils.files import atomic_write, write_text
 from detlib.utils.memory import without_gc
 
 logger = logging.getLogger(__name__)
-
-
-def detection_limit(cfg: Config) -> int:
-    return (cfg.TEST if cfg.MODEL.RETINANET_ON else cfg.MODEL.ROI_HEADS).DETECTIONS_PER_IMG
 
 
 @without_gc()
@@ -53,7 +49,8 @@ def evaluate(
         metrics[task], per_class[task] = coco_scores(
             dataset, task, rows, limit, cfg.TEST.KEYPOINT_SIGMAS
         )
-        _log(task, metrics[task], f"  (up to {limit} detections an image)" * (task != "keypoints"))
+        note = "" if task == "keypoints" else f"  (up to {limit} detections an image)"
+        _log(task, metrics[task], note)
     if isinstance(dataset, PascalVOCDataset):
         metrics["voc"], per_class["voc"] = voc_scores(dataset, tasks["bbox"])
         _log("voc", metrics["voc"])

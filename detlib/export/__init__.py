@@ -11,11 +11,10 @@ from typing import Any
 import torch
 
 from detlib import __version__, ops, precision
-from detlib.config import Config
-from detlib.config.classes import num_classes
+from detlib.config import Config, num_classes
 from detlib.errors import DetlibError
 from detlib.export import verify
-from detlib.export.serving import folded_copy, output_shapes, serving_model
+from detlib.export.serving import ServingModel, example_outputs, folded_copy
 from detlib.export.torchscript import METADATA
 from detlib.export.triton_server import model_config
 from detlib.inference.loading import choose_strategy, find_trained, load_trained
@@ -56,14 +55,15 @@ def export(
 
     with tempfile.TemporaryDirectory() as scratch, ops.force_kernels(False):
         draft = Path(scratch) / "model"
-        metadata, compared = _write_and_compare(cfg, weights, format, draft, output)
+        metadata, outputs, compared = _write_and_compare(cfg, weights, format, draft, output)
         if not compared:  # agreeing on nothing proves nothing, so try a copy that keeps every box
             cfg.MODEL.ROI_HEADS.SCORE_THRESH = cfg.MODEL.RETINANET.INFERENCE_TH = 0.0
-            _, compared = _write_and_compare(cfg, weights, format, draft.with_name("all"), output)
+            other = draft.with_name("all")
+            *_, compared = _write_and_compare(cfg, weights, format, other, output)
         with atomic_write(target) as file, draft.open("rb") as source:
             shutil.copyfileobj(source, file)
     if format == "triton":
-        write_text(output / "config.pbtxt", model_config(output_shapes(cfg)))
+        write_text(output / "config.pbtxt", model_config(outputs))
         write_json(output / METADATA, metadata, indent=2)
     logger.info(
         "Wrote %s in %s (DTYPE %s; observed %s in the backbone and %s in the heads). It matches "
@@ -80,7 +80,7 @@ def export(
 
 def _write_and_compare(
     cfg: Config, weights: WeightsFile, format: str, draft: Path, output: Path
-) -> tuple[dict[str, Any], int]:
+) -> tuple[dict[str, Any], dict[str, torch.Tensor], int]:
     backend = importlib.import_module(
         f"detlib.export.{'onnx' if format == 'onnx' else 'torchscript'}"
     )
@@ -91,6 +91,7 @@ def _write_and_compare(
     trained = load_trained(cfg, weights, precision.build("float32_ieee", cfg.MODEL.DEVICE))
     cfg, strategy = trained.cfg, trained.strategy
     folded = folded_copy(trained.model, dtype)
+    outputs = example_outputs(trained.model)
     metadata = {
         "detlib": __version__,
         "dtype": str(dtype).removeprefix("torch."),
@@ -98,12 +99,15 @@ def _write_and_compare(
         "observed": observe_dtypes(folded, strategy),
         "classes": list(cfg.MODEL.CLASS_NAMES),
         "num_classes": num_classes(cfg),
-        "outputs": list(output_shapes(cfg)),
+        "outputs": list(outputs),
         "keypoints": list(cfg.MODEL.KEYPOINT_NAMES),
         "needs": "only standard ONNX operators" if format == "onnx" else "torchvision's operators",
     }
     logger.info("Exporting %s", weights.path)
-    backend.write(serving_model(cfg, folded.cpu()), draft, metadata)
-    exported, eager = backend.load(draft, strategy.device), serving_model(cfg, trained.model)
+    backend.write(ServingModel(cfg, folded.cpu(), list(outputs)), draft, metadata)
+    exported = backend.load(draft, strategy.device)
+    eager = ServingModel(cfg, trained.model, list(outputs))
     with torch.no_grad(), strategy.autocast():
-        return metadata, verify.compare(exported, eager, verify.probe_images(cfg), dtype, output)
+        images = verify.probe_images(cfg)
+        compared = verify.compare(exported, eager, list(outputs), images, dtype, output)
+    return metadata, outputs, compared

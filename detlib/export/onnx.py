@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -15,7 +14,6 @@ from torch.export import Dim
 
 from detlib.errors import DetlibError
 from detlib.export.serving import ServingModel
-from detlib.ops import nms
 from detlib.structures.image_list import round_up
 
 try:
@@ -42,10 +40,8 @@ def write(model: ServingModel, path: Path, metadata: dict[str, Any]) -> None:
         axis: multiple * Dim(f"blocks{axis}", min=2) if multiple > 1 else Dim.DYNAMIC
         for axis in (2, 3)
     }
-    with mock.patch.object(nms, "_survivors_by_label", _class_aware_nms(metadata["num_classes"])):
-        detect = _export(
-            model.detect, (pixels, size, ratios), (padded, None, None), middle, metadata["outputs"]
-        )
+    inputs, shapes = (pixels, size, ratios), (padded, None, None)
+    detect = _export(model.detect, inputs, shapes, middle, metadata["outputs"])
 
     resize = onnx.compose.add_prefix(resize, "resize/", rename_inputs=False)
     for part in (resize, detect):  # the two parts use the same symbols for different sizes
@@ -75,7 +71,10 @@ def _export(
             output_names=outputs,
             dynamic_shapes=shapes,
             opset_version=_OPSET,
-            custom_translation_table={torch.ops.aten.sort.stable: _stable_sort},
+            custom_translation_table={
+                torch.ops.aten.sort.stable: _stable_sort,
+                torch.ops.detlib.survivors_by_label.default: _survivors_by_label,
+            },
             verbose=False,
         )
     assert program is not None
@@ -89,27 +88,26 @@ def _stable_sort(x: Any, stable: bool = True, dim: int = -1, descending: bool = 
     return opset19.TopK(x, length, axis=dim, largest=int(descending), sorted=1)
 
 
-def _class_aware_nms(classes: int) -> Callable[[Tensor, Tensor, float], Tensor]:
-    """ONNX's NMS works through the classes itself, in place of the reference's loop."""
+def _survivors_by_label(boxes: Any, labels: Any, threshold: float) -> Any:
+    """ONNX's NMS works through the classes itself, given a row of scores for each."""
+    op: Any = opset19
 
-    def survivors(boxes: Tensor, labels: Tensor, threshold: float) -> Tensor:
-        count = boxes.size(0)
-        scores = (torch.arange(classes)[:, None] == labels) * (count - torch.arange(count)).float()
-        limits = [
-            torch.tensor([2**31 - 1]),
-            torch.tensor([min(threshold, 1.0)]),
-            torch.tensor([0.5]),
-        ]
-        kept = torch.onnx.ops.symbolic(
-            "NonMaxSuppression",
-            [boxes[None], scores[None], *limits],
-            dtype=torch.int64,
-            shape=[torch.nonzero(labels).size(0), 3],  # a size that is not known in advance
-            version=_OPSET,
-        )
-        return kept[:, 2].sort()[0]
+    def whole(*values: int) -> Any:
+        return op.Constant(value_ints=list(values))
 
-    return survivors
+    zero, one, count = op.Constant(value_int=0), op.Constant(value_int=1), op.Size(labels)
+    last_class = op.ReduceMax(op.Concat(labels, whole(0), axis=0), keepdims=0)
+    classes = op.Unsqueeze(op.Range(zero, op.Add(last_class, one), one), whole(1))
+    ranks = op.Range(count, zero, op.Constant(value_int=-1))
+    scores = op.CastLike(op.Where(op.Equal(classes, labels), ranks, zero), boxes)
+    kept = op.NonMaxSuppression(
+        op.Unsqueeze(boxes, whole(0)),
+        op.Unsqueeze(scores, whole(0)),
+        whole(2**31 - 1),
+        op.Constant(value_floats=[min(threshold, 1.0)]),
+        op.Constant(value_floats=[0.5]),
+    )
+    return _stable_sort(op.Gather(kept, op.Constant(value_int=2), axis=1), dim=0)[0]
 
 
 @contextlib.contextmanager
@@ -128,7 +126,9 @@ def _quiet() -> Iterator[None]:
 def load(path: Path, device: torch.device) -> Callable[[Tensor], Sequence[Tensor]]:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
-    providers = ["CUDAExecutionProvider"] * (device.type == "cuda") + ["CPUExecutionProvider"]
+    providers = ["CPUExecutionProvider"]
+    if device.type == "cuda":
+        providers.insert(0, "CUDAExecutionProvider")
     available = [name for name in providers if name in onnxruntime.get_available_providers()]
     session = onnxruntime.InferenceSession(path, options, providers=available)
     return lambda image: [

@@ -1,6 +1,8 @@
 """The detector as a server sees it: one raw image in, flat tensors out."""
 
 import copy
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,9 +11,10 @@ from torch.nn import functional as F
 
 from detlib import ops
 from detlib.config import Config
-from detlib.modeling.backbone.resnet import Bottleneck, Shortcut, Stem
+from detlib.modeling import Detector
+from detlib.modeling.backbone.resnet import Bottleneck, Folded, Stem
 from detlib.modeling.layers import FrozenBatchNorm2d
-from detlib.structures import Images
+from detlib.structures import Detections, Images
 
 
 class Resize(nn.Module):
@@ -53,96 +56,78 @@ def _assume_sizes(shape: list[int], padding: list[int]) -> None:
 
 
 class Detect(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
+    """Gives the outputs that `names` lists, each with a row for each detection of the one image."""
+
+    def __init__(self, model: Detector, names: Sequence[str]) -> None:
         super().__init__()
-        self.model: Any = model
+        self.model, self.names = model, list(names)
 
     def forward(self, pixels: Tensor, size: Tensor, ratios: Tensor) -> list[Tensor]:
         found = self.model.detect(Images(pixels, size))
-        rows = ops.valid_rows(found.valid[0])
-        outputs = [found.boxes[0] * ratios, found.scores[0], found.labels[0]]
-        masks, keypoints = found.masks, found.keypoints
-        if masks is not None:
-            outputs.append(masks[0])
-        if keypoints is not None:
-            outputs.append(keypoints[0] * F.pad(ratios[:, :2], [0, 1], value=1.0))
         # A file cannot raise, and an empty result would pass for "nothing there". One row of NaN
         # is the sign of a network that has overflowed.
-        rows = torch.cat([rows, ops.valid_rows((~found.finite & ~found.valid.any()).reshape(1))])
-        outputs[1] = torch.where(found.finite, outputs[1], float("nan"))
-        return [output.index_select(0, rows) for output in outputs]
+        broken = (~found.finite & ~found.valid.any()).reshape(1)
+        rows = torch.cat([ops.valid_rows(found.valid[0]), ops.valid_rows(broken)])
+        values = named_outputs(found, ratios)
+        return [values[name][0].index_select(0, rows) for name in self.names]
+
+
+def named_outputs(found: Detections, ratios: Tensor) -> dict[str, Tensor]:
+    """[B, D, ...] values in the original images' pixels, given [B, 4] `ratios` to those."""
+    values = {
+        "boxes": found.boxes * ratios[:, None],
+        "scores": torch.where(found.finite, found.scores, float("nan")),
+        "labels": found.labels,
+    }
+    masks, keypoints = found.masks, found.keypoints
+    if masks is not None:
+        values["masks"] = masks
+    if keypoints is not None:
+        values["keypoints"] = keypoints * F.pad(ratios[:, None, None, :2], [0, 1], value=1.0)
+    fields = found.fields
+    if fields is not None:
+        for name, field in fields.items():
+            values[name] = field.float() if field.is_floating_point() else field.long()
+    return values
 
 
 class ServingModel(nn.Module):
-    """Returns boxes, scores and labels."""
-
-    def __init__(self, cfg: Config, model: Any) -> None:
+    def __init__(self, cfg: Config, model: Detector, names: Sequence[str]) -> None:
         super().__init__()
-        self.resize, self.detect = Resize(cfg, model.normalizer.affine), Detect(model)
+        self.resize, self.detect = Resize(cfg, model.normalizer.affine), Detect(model, names)
+        self.eval()
 
-    def outputs(self, image: Tensor) -> list[Tensor]:
+    def forward(self, image: Tensor) -> list[Tensor]:
         assert image.dtype == torch.uint8, "The image must be uint8 RGB."
         assert image.dim() == 3 and image.size(0) == 3, "The image must be 3 x H x W."
         pixels, size, ratios = self.resize(image)
         return self.detect(pixels, size, ratios)
 
-    def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        boxes, scores, labels = self.outputs(image)
-        return boxes, scores, labels
+
+@torch.no_grad()
+def example_outputs(model: Detector) -> dict[str, Tensor]:
+    """One image's outputs by name, to show which there are, and their shapes and dtypes."""
+    device = model.normalizer.like_weights.device
+    pixels = torch.zeros(1, 3, 64, 64, dtype=torch.uint8, device=device)
+    found = model.detect(Images(pixels, torch.full((1, 2), 64, device=device)))
+    values = named_outputs(found, torch.ones(1, 4, device=device))
+    return {name: value[0] for name, value in values.items()}
 
 
-class InstanceServingModel(ServingModel):
-    """Returns masks or keypoints as well."""
-
-    def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # type: ignore[override]
-        boxes, scores, labels, instances = self.outputs(image)
-        return boxes, scores, labels, instances
-
-
-class FullServingModel(ServingModel):
-    """Returns masks, then keypoints, as well."""
-
-    def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # type: ignore[override]
-        boxes, scores, labels, masks, keypoints = self.outputs(image)
-        return boxes, scores, labels, masks, keypoints
-
-
-def output_shapes(cfg: Config) -> dict[str, list[int]]:
-    """Each output's shape after its first dimension, which is the number of detections."""
-    shapes: dict[str, list[int]] = {"boxes": [4], "scores": [], "labels": []}
-    if cfg.MODEL.MASK_ON:
-        shapes["masks"] = [cfg.MODEL.ROI_MASK_HEAD.RESOLUTION] * 2
-    if cfg.MODEL.KEYPOINT_ON:
-        shapes["keypoints"] = [-1, 3]
-    return shapes
-
-
-def serving_model(cfg: Config, model: nn.Module) -> ServingModel:
-    """A class for each number of outputs, because TorchScript's tuples have a fixed length."""
-    kind = (ServingModel, InstanceServingModel, FullServingModel)[len(output_shapes(cfg)) - 3]
-    return kind(cfg, model).eval()
-
-
-class _Folded(nn.Module):
-    """Stands where a norm was."""
-
-    def statistics(self) -> list[Tensor] | None:
-        return None
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x
-
-
-def folded_copy(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+def folded_copy(model: Detector, dtype: torch.dtype) -> Detector:
     """A copy in `dtype`, whose frozen norms were folded in once, from float32."""
     model = copy.deepcopy(model)
     for block in list(model.modules()):
-        children = (
-            list(block.named_children()) if type(block) in (Stem, Bottleneck, Shortcut) else []
-        )
-        for (_, conv), (name, norm) in zip(children, children[1:], strict=False):  # noqa: RUF007
-            if isinstance(conv, nn.Conv2d) and isinstance(norm, FrozenBatchNorm2d):
-                weight, bias = ops.fold_norm(conv.weight, norm.statistics(), torch.float32)
-                conv.weight, conv.bias = nn.Parameter(weight), nn.Parameter(bias)
-                block.add_module(name, _Folded())
+        if isinstance(block, Stem | Bottleneck) and block.fused:
+            _fold_pairs(block)
+            if getattr(block, "downsample", None) is not None:
+                _fold_pairs(block.get_submodule("downsample"))
     return model.to(dtype).requires_grad_(False)
+
+
+def _fold_pairs(block: nn.Module) -> None:
+    for (_, conv), (name, norm) in itertools.pairwise(list(block.named_children())):
+        if isinstance(conv, nn.Conv2d) and isinstance(norm, FrozenBatchNorm2d):
+            weight, bias = ops.fold_norm(conv.weight, norm.statistics(), torch.float32)
+            conv.weight, conv.bias = nn.Parameter(weight), nn.Parameter(bias)
+            block.add_module(name, Folded())

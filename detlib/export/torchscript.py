@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from detlib.errors import DetlibError
 from detlib.export.serving import ServingModel
@@ -17,13 +17,23 @@ METADATA = "detlib.json"
 
 
 def write(model: ServingModel, path: Path, metadata: dict[str, Any]) -> None:
+    # Servers take a tuple and no list, and in TorchScript a tuple's length is in the source.
+    outputs = "".join(f"outputs[{index}], " for index in range(len(metadata["outputs"])))
+    wrapper = type("Detector", (nn.Module,), {})()  # A class takes only one such definition.
+    wrapper.model = model
+    scripted = torchscript.script(wrapper.eval())
+    scripted.define(
+        f"def forward(self, image: Tensor):\n"
+        f"    outputs = self.model(image)\n"
+        f"    return ({outputs})\n"
+    )
     # Freezing inlines everything into one graph. The tensors stay attributes, so that `.to()`
     # moves them and no device becomes a constant.
     tensors = [
-        *model.named_parameters(remove_duplicate=False),
-        *model.named_buffers(remove_duplicate=False),
+        *wrapper.named_parameters(remove_duplicate=False),
+        *wrapper.named_buffers(remove_duplicate=False),
     ]
-    frozen = torchscript.freeze(torchscript.script(model), [name for name, _ in tensors])
+    frozen = torchscript.freeze(scripted, [name for name, _ in tensors])
     graph = frozen.graph
     with graph.insert_point_guard(next(graph.nodes())):
         no = graph.insertConstant(False)
@@ -32,8 +42,8 @@ def write(model: ServingModel, path: Path, metadata: dict[str, Any]) -> None:
         choice.destroy()
     torch._C._jit_pass_constant_propagation(graph)  # This drops the branches that call kernels.
     torch._C._jit_pass_dce(graph)
-    if re.search(r"ops\.detlib\.|detlib\.ops\.", frozen.code):
-        raise DetlibError("The exported graph still calls into detlib, so it would not load.")
+    if found := re.search(r"(ops\.detlib|detlib\.ops)\.[\w.]*", frozen.code):
+        raise DetlibError(f"The exported graph still calls {found[0]}, so it would not load.")
     with path.open("wb") as file:
         torchscript.save(frozen, file, {METADATA: json.dumps(metadata)})
 

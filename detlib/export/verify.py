@@ -49,7 +49,12 @@ def probe_images(cfg: Config) -> dict[str, Tensor]:
 
 
 def compare(
-    exported: Model, eager: Model, images: dict[str, Tensor], dtype: torch.dtype, path: Path
+    exported: Model,
+    eager: Model,
+    names: Sequence[str],
+    images: dict[str, Tensor],
+    dtype: torch.dtype,
+    path: Path,
 ) -> int:
     """Raise on a mismatch. Returns the number of detections that were compared."""
     tolerance, total, unmatched = TOLERANCES[dtype], 0, {}
@@ -74,7 +79,7 @@ def compare(
         unmatched[name] = 0
         for ours, theirs in ((actual, expected), (expected, actual)):
             marginal = comparable & (ours[1] <= floor + tolerance.score) & (ours[1] < 0.3)
-            matched = _matched(ours, theirs, tolerance)
+            matched = _matched(names, ours, theirs, tolerance)
             unmatched[name] += int((~matched & ~marginal).sum())
             total += int((matched | ~marginal).sum())
     if sum(unmatched.values()) > tolerance.unmatched * total:
@@ -85,18 +90,21 @@ def compare(
     return total // 2
 
 
-def _matched(ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: Tolerance) -> Tensor:
+def _matched(
+    names: Sequence[str], ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: Tolerance
+) -> Tensor:
     """Which of our detections has a like one among theirs."""
     alike = ops.box_iou(ours[0], theirs[0]) >= tolerance.iou
     alike &= (ours[1][:, None] - theirs[1]).abs() <= tolerance.score
     alike &= ours[2][:, None] == theirs[2]
     rows, columns = alike.nonzero().T
-    for found, wanted in zip(ours[3:], theirs[3:], strict=True):
-        errors = (found[rows] - wanted[columns]).abs()
-        if found.size(2) == 3:  # keypoints, of which a few may jump between peaks
+    for name, found, wanted in zip(names[3:], ours[3:], theirs[3:], strict=True):
+        errors = (found[rows] - wanted[columns]).abs().float()
+        if name == "keypoints":  # A few may jump between peaks.
             scale = wanted[columns, :, 2].abs().mean(1).clamp(min=1)
             close = errors[..., 2].mean(1) <= 4 * tolerance.instance * scale
             alike[rows, columns] &= close & (errors[..., :2].amax(2).median(1)[0] <= 1.5)
         else:
-            alike[rows, columns] &= errors.flatten(1).mean(1) <= tolerance.instance
+            errors = errors / wanted[columns].abs().clamp(min=1)  # A user's field may be large.
+            alike[rows, columns] &= errors[..., None].flatten(1).mean(1) <= tolerance.instance
     return alike.any(1)

@@ -1,1 +1,1 @@
-"""Readers of annotation formats. Each returns COCO's form, which `Annotations` checks."""
+"""Readers of annotation formats, a file each. All put what they read into `Annotations`."""

@@ -5,14 +5,15 @@ Arrays, unlike Python objects, are shared by the loader's workers without being 
 
 import math
 from array import array
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from detlib.errors import DataProblems, DetlibError
-from detlib.formats.coco import names_of, segmentation_of
 from detlib.formats.mask_store import MaskStore
+from detlib.formats.names import names_of, segmentation_of
 from detlib.utils.memory import without_gc
 
 MAX_OBJECTS_PER_IMAGE = 20_000
@@ -35,13 +36,19 @@ class Annotations:
     """
 
     @without_gc()
-    def __init__(self, contents: dict[str, Any], path: Path) -> None:
+    def __init__(self, contents: dict[str, Any], path: Path, fields: Sequence[str] = ()) -> None:
         self.path = path
         self.problems: list[str] = []
         self.categories = contents["categories"]
         self.names = names_of(contents)
         self._read_images(contents["images"])
         self._read_objects(contents["annotations"])
+        self.fields: dict[str, Any] = {}
+        self.image_fields: dict[str, Any] = {}
+        if fields and not self.problems:  # With no problems, no row has been left out.
+            images = {_key(row["id"]): row for row in contents["images"]}
+            in_order = [images[_key(image)] for image in self.image_ids]
+            self._read_fields(fields, contents["annotations"], in_order)
 
     def objects(self, image: int) -> Any:
         return self._order[self._starts[image] : self._starts[image + 1]]
@@ -49,9 +56,9 @@ class Annotations:
     def describe(self, index: int | np.integer) -> str:
         return f"annotation {self._ids[index]} of {self.file_names[self.images[index]]}"
 
-    def raise_problems(self) -> None:
-        if self.problems:
-            raise DataProblems({str(self.path): self.problems})
+    def raise_problems(self, more: Sequence[str] = ()) -> None:
+        if self.problems or more:
+            raise DataProblems({str(self.path): [*self.problems, *more]})
 
     def _index(self, rows: list[dict[str, Any]], kind: str) -> dict[Any, int]:
         index: dict[Any, int] = {}
@@ -113,7 +120,8 @@ class Annotations:
         table = np.array(numbers).reshape(-1, 8)
         self.images, self.category_indices = table[:, :2].T.astype(np.int64)
         self.crowds, self.areas, self.boxes = table[:, 2] > 0, table[:, 3], table[:, 4:]  # xywh
-        self.keypoints = np.zeros((len(table), self.num_keypoints * bool(keypoints), 3), np.float32)
+        columns = self.num_keypoints if keypoints else 0
+        self.keypoints = np.zeros((len(table), columns, 3), np.float32)
         for index, points in keypoints.items():
             self.keypoints[index] = points * (points[:, 2:] > 0)
         self._order = np.argsort(self.images, kind="stable")
@@ -132,6 +140,26 @@ class Annotations:
                 f"{MAX_OBJECTS_PER_IMAGE:,} objects."
             )
 
+    def _read_fields(
+        self, names: Sequence[str], objects: list[dict[str, Any]], images: list[dict[str, Any]]
+    ) -> None:
+        for name in names:
+            of_images = all(name in row for row in images)
+            rows = images if of_images else objects
+            values = [row.get(name, attributes_of(row).get(name)) for row in rows]
+            try:
+                column = np.array(values)
+            except ValueError:  # The lists differ in length.
+                column = np.array(None)
+            if column.dtype.kind not in "biuf" or not np.isfinite(column).all():
+                self.problems.append(
+                    f"DATASETS.FIELDS names {name!r}, which must be a number, or a list of one "
+                    "length, on every object or on every image."
+                )
+            else:
+                column = column.astype(np.float32) if column.dtype.kind == "f" else column
+                (self.image_fields if of_images else self.fields)[name] = column
+
     def _keypoints(self, values: Any, category: int) -> Any:
         """[K, 3], in the order of the file's first keypoint list."""
         points = np.array(values, np.float32)
@@ -148,6 +176,12 @@ class Annotations:
                 "its category has other keypoints than the first; all must share one set"
             )
         return points.reshape(-1, 3)[[own.index(name) for name in self.names.keypoints]]
+
+
+def attributes_of(row: dict[str, Any]) -> dict[str, Any]:
+    """CVAT puts what COCO has no key for into `attributes`."""
+    attributes = row.get("attributes")
+    return attributes if isinstance(attributes, dict) else {}
 
 
 def _box(values: Any, segmentation: Any) -> tuple[float, float, float, float]:

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from detlib.errors import DetlibError
+from detlib.formats.annotations import Annotations
 
 # The labels that have instances. Their ids in the dataset run from 24.
 CLASSES = (
@@ -20,7 +21,7 @@ _FIRST_ID = 24
 
 def read_cityscapes(
     images: Path, labels: Path, split: str, mode: str, mini: int | None
-) -> dict[str, Any]:
+) -> Annotations:
     """`mode` "poly" reads the polygons, and "mask" the instance images. Groups become crowds.
 
     With `mini`, only that many images, evenly spread.
@@ -44,13 +45,14 @@ def read_cityscapes(
             for image, rows in enumerate(pool.map(read, files), 1)
             for number, row in enumerate(rows, 1)
         ]
-    return {
+    contents = {
         "images": [
             {"id": n, "file_name": f.relative_to(images).as_posix()} for n, f in enumerate(files, 1)
         ],
         "annotations": objects,
         "categories": [{"id": n, "name": name} for n, name in enumerate(CLASSES, _FIRST_ID)],
     }
+    return Annotations(contents, labels / split)
 
 
 def _polygons(path: Path) -> list[dict[str, Any]]:

@@ -1,54 +1,46 @@
-"""Reading a COCO JSON file, and the names in it."""
+"""A COCO JSON file."""
 
 import json
-import re
-import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from types import GenericAlias
+from typing import Any, TypedDict
 
 import msgspec
 
 from detlib.errors import DetlibError
+from detlib.formats.annotations import Annotations
+from detlib.formats.names import class_name
 from detlib.utils.memory import without_gc
 
 MAX_FILE_BYTES = 4 * 2**30  # COCO's largest is under an eighth of this
 MAX_CATEGORIES = 50_000
 
 
-class Names(NamedTuple):
-    classes: tuple[str, ...]
-    keypoints: tuple[str, ...]
-    lacks: frozenset[str] = frozenset()  # of "masks" and "keypoints", what no object has
-
-
-class _Object(TypedDict, total=False):
-    id: Any
-    image_id: Any
-    category_id: Any
-    bbox: Any
-    area: Any
-    iscrowd: Any
-    keypoints: Any
-    segmentation: msgspec.Raw
-
-
-class _Contents(TypedDict, total=False):
-    images: Any
-    categories: Any
-    annotations: list[_Object]
-
-
-# The resolver wants only the names, and COCO's own file takes seconds to parse.
-_names: dict[tuple[Path, int, int], Names] = {}
+_OBJECT_KEYS = (
+    "id",
+    "image_id",
+    "category_id",
+    "bbox",
+    "area",
+    "iscrowd",
+    "keypoints",
+    "attributes",
+)
 
 
 @without_gc()
-def read_coco_file(path: Path) -> dict[str, Any]:
+def read_coco(path: Path, fields: Sequence[str] = ()) -> Annotations:
+    """`fields` are further keys of its objects or images to keep."""
+    return Annotations(_read_contents(path, fields), path, fields)
+
+
+def _read_contents(path: Path, fields: Sequence[str]) -> dict[str, Any]:
     """The file's contents, with `images`, `annotations` and `categories` as lists of dicts."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError(f"it is over the limit of {MAX_FILE_BYTES // 2**30} GiB; split it")
-        contents = _parse(path.read_bytes())
+        contents = _parse(path.read_bytes(), fields)
     except (OSError, ValueError, RecursionError) as error:
         raise DetlibError(f"Cannot read {path} as JSON: {error}") from error
     if not isinstance(contents, dict):
@@ -67,67 +59,16 @@ def read_coco_file(path: Path) -> dict[str, Any]:
         if category.get("id") is None or name is None or not class_name(name):
             raise DetlibError(f"{path}: the category {category} needs an `id` and a `name`.")
         category["name"] = class_name(name)
-    _names[_identity(path)] = names_of(contents)
     return contents
 
 
-def _parse(data: bytes) -> Any:
+def _parse(data: bytes, fields: Sequence[str]) -> Any:
     """Polygons are nine tenths of a file; left as text for now, they never all become floats."""
+    typed_dict: Any = TypedDict  # mypy takes only a literal list of keys.
+    keys = dict.fromkeys([*_OBJECT_KEYS, *fields], Any) | {"segmentation": msgspec.Raw}
+    objects = GenericAlias(list, typed_dict("Object", keys, total=False))
+    lists = {"images": Any, "categories": Any, "annotations": objects}
     try:
-        return msgspec.json.decode(data, type=_Contents)
+        return msgspec.json.decode(data, type=typed_dict("Contents", lists, total=False))
     except msgspec.DecodeError:  # Python's reader is laxer, and its errors give the line
         return json.loads(data)
-
-
-def segmentation_of(row: dict[str, Any]) -> Any:
-    value = row.get("segmentation")
-    return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else value
-
-
-def class_name(value: Any) -> str:
-    """Names that look the same are the same, and none can steer a terminal."""
-    text = re.sub(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1f\x7f-\x9f\ud800-\udfff]", "", str(value))
-    return " ".join(unicodedata.normalize("NFC", text).split())
-
-
-def is_background(name: str) -> bool:
-    return name.strip("_ ").lower() == "background"
-
-
-def declared_classes(dataset_class: Any) -> tuple[str, ...]:
-    """Those in a dataset class's `CLASSES`, if it has them."""
-    names = map(class_name, getattr(dataset_class, "CLASSES", ()))
-    return tuple(name for name in names if not is_background(name))
-
-
-def names_of(contents: dict[str, Any]) -> Names:
-    """Distinct class names in the file's order, the first keypoint list, and what it lacks.
-
-    A category named background is a class only if objects belong to it.
-    """
-    classes = []
-    for category in contents["categories"]:
-        users = (
-            str(row.get("category_id")) == str(category["id"]) for row in contents["annotations"]
-        )
-        if not is_background(category["name"]) or any(users):
-            classes.append(category["name"])
-    keypoints = next((c["keypoints"] for c in contents["categories"] if c.get("keypoints")), ())
-    rows = contents["annotations"]
-    present = {
-        "masks": any(segmentation_of(row) not in (None, "", [], [[]]) for row in rows),
-        "keypoints": any(row.get("keypoints") for row in rows),
-    }
-    lacks = frozenset(kind for kind, found in present.items() if not found)
-    return Names(tuple(dict.fromkeys(classes)), tuple(map(str, keypoints)), lacks)
-
-
-def names_in(path: Path) -> Names:
-    if _identity(path) not in _names:
-        read_coco_file(path)
-    return _names[_identity(path)]
-
-
-def _identity(path: Path) -> tuple[Path, int, int]:
-    status = path.stat()
-    return path.resolve(), status.st_mtime_ns, status.st_size

@@ -5,7 +5,8 @@ from typing import Any
 from xml.etree import ElementTree
 
 from detlib.errors import DetlibError, bullets
-from detlib.formats.coco import class_name
+from detlib.formats.annotations import Annotations
+from detlib.formats.names import class_name
 
 CLASSES = (
     "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow",
@@ -14,7 +15,7 @@ CLASSES = (
 )  # fmt: skip
 
 
-def read_voc(folder: Path, split: str | None) -> dict[str, Any]:
+def read_voc(folder: Path, split: str | None) -> Annotations:
     """The images in `ImageSets/Main/<split>.txt`, or all. Difficult objects become crowds."""
     if split is None:
         names = sorted(file.stem for file in (folder / "Annotations").glob("[!.]*.xml"))
@@ -59,7 +60,7 @@ def read_voc(folder: Path, split: str | None) -> dict[str, Any]:
             classes.index(row["category_id"].lower() if standard else row["category_id"]) + 1
         )
     categories = [{"id": number, "name": name} for number, name in enumerate(classes, 1)]
-    return {"images": images, "annotations": objects, "categories": categories}
+    return Annotations({"images": images, "annotations": objects, "categories": categories}, folder)
 
 
 def _text(node: ElementTree.Element, path: str) -> str:

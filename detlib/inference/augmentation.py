@@ -1,12 +1,13 @@
 """Test-time augmentation: boxes pooled over scales and flips, then filtered once."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from detlib.config import Config
 from detlib.data.transforms import resize, resized_shape
+from detlib.errors import DetlibError
+from detlib.modeling import Detector
+from detlib.modeling.detectors.base import PoolsViews, pools_views
 from detlib.modeling.selection import Candidates
 from detlib.precision import Strategy
 from detlib.structures import Detections, Images
@@ -18,8 +19,14 @@ class AugmentedStep:
     Masks and keypoints are predicted for the final boxes, at the ordinary test size.
     """
 
-    def __init__(self, cfg: Config, model: Any, strategy: Strategy) -> None:
-        self.model, self.strategy = model, strategy
+    def __init__(self, cfg: Config, model: Detector, strategy: Strategy) -> None:
+        if not pools_views(model, strategy.model):
+            raise DetlibError(
+                "TEST.BBOX_AUG needs a detector with `candidates` and `detect_among`, and "
+                f"{type(strategy.model).__name__} has only `detect`."
+            )
+        self.model: PoolsViews = model
+        self.strategy = strategy
         settings = cfg.TEST.BBOX_AUG
         self.scales = [(cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST, settings.H_FLIP)]
         self.scales += [
@@ -36,18 +43,15 @@ class AugmentedStep:
         parts = []
         with self.strategy.autocast():
             for view, (_, _, also_flipped) in zip(views, self.scales, strict=True):
-                for flip in (False, True)[: 1 + also_flipped]:
+                for flip in (False, True) if also_flipped else (False,):
                     found = self.model.candidates(
                         Images(view.pixels.flip(3) if flip else view.pixels, view.sizes)
                     )
                     boxes = found.boxes.clone()
                     if flip:
                         boxes[..., ::2] = view.pixels.size(3) - 1 - boxes[..., ::2].flip(2)
-                    parts.append((boxes * _ratios(view, views[0]), *found[1:]))
-            *columns, finite = zip(*parts, strict=True)
-            boxes, scores, labels = (torch.cat(column, 1) for column in columns)
-            pooled = Candidates(boxes, scores, labels, torch.stack(finite).all())
-            result = Detections(*self.model.detect_among(views[0], pooled))
+                    parts.append(Candidates(boxes * _ratios(view, views[0]), *found[1:]))
+            result = Detections(*self.model.detect_among(views[0], _pooled(parts)))
         ratios = _ratios(views[0], images)
         if result.keypoints is not None:
             result.keypoints[..., :2] *= ratios[0, :2]
@@ -62,3 +66,14 @@ class AugmentedStep:
 
 def _ratios(source: Images, target: Images) -> Tensor:
     return (target.sizes / source.sizes).flip(1).repeat(1, 2)
+
+
+def _pooled(parts: list[Candidates]) -> Candidates:
+    boxes, scores, labels, finite, fields = zip(*parts, strict=True)
+    return Candidates(
+        torch.cat(boxes, 1),
+        torch.cat(scores, 1),
+        torch.cat(labels, 1),
+        torch.stack(finite).all(),
+        {name: torch.cat([part[name] for part in fields], 1) for name in fields[0] or ()},
+    )

@@ -15,7 +15,7 @@ from detlib.config.classes import HEAD_KEYS
 from detlib.config.weights import read_weights
 from detlib.errors import DetlibError
 from detlib.inference.step import observe_dtypes, uses_graphs
-from detlib.modeling import build_detection_model
+from detlib.modeling import Detector, build_detection_model
 from detlib.precision import Strategy
 from detlib.pretrained.weights_file import WeightsFile
 from detlib.utils.devices import resolve_device
@@ -54,9 +54,9 @@ def choose_strategy(
     return strategy
 
 
-def report_precision(cfg: Config, model: Any, strategy: Strategy) -> dict[str, str]:
+def report_precision(cfg: Config, strategy: Strategy) -> dict[str, str]:
     """Log what really runs, and return it as `metrics.json` records it."""
-    device, observed = strategy.device, observe_dtypes(model, strategy)
+    device, observed = strategy.device, observe_dtypes(strategy.model, strategy)
     logger.info(
         "DTYPE %s (backend %s) on %s: observed %s in the backbone and %s in the heads; %s, %s",
         strategy.name,
@@ -78,7 +78,7 @@ class TrainedModel:
 
     cfg: Config
     strategy: Strategy
-    model: Any
+    model: Detector
 
     @property
     def classes(self) -> tuple[str, ...]:

@@ -1,9 +1,8 @@
 """Detecting objects in a user's own images."""
 
-import collections
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from detlib.inference.step import inference_step
 from detlib.structures import pack_images, to_image_list
 from detlib.structures.image_list import round_up
 from detlib.utils.files import PathLike
+from detlib.utils.parallel import ordered_map
 
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
 _THREADS = 4
@@ -70,7 +70,7 @@ class Predictor:
         trained = load_trained(*find_trained(checkpoint, config_file, overrides))
         self.cfg, self.model, self.strategy = trained.cfg, trained.model, trained.strategy
         self.classes = trained.classes
-        self.precision = report_precision(self.cfg, self.model, self.strategy)
+        self.precision = report_precision(self.cfg, self.strategy)
         self.step = inference_step(self.cfg, self.model, self.strategy)
         self._transform, self._batch_size = inference_input(self.cfg)
 
@@ -86,9 +86,8 @@ class Predictor:
             items = [found for item in items for found in _expanded(item)]
         total = len(items) if hasattr(items, "__len__") else None
         hidden = None if progress is None else not progress
-        return list(
-            tqdm(self.stream(items), total=total, unit="img", disable=hidden, delay=not progress)
-        )
+        delay = 0 if progress else 1
+        return list(tqdm(self.stream(items), total=total, unit="img", disable=hidden, delay=delay))
 
     def stream(self, images: Iterable[Any]) -> Iterator[Prediction]:
         """Predictions in the order of `images`, however many there are, in bounded memory."""
@@ -134,16 +133,10 @@ class Predictor:
         if isinstance(images, Sequence) and len(images) == 1:
             yield prepare(images[0])
             return
-        ahead: collections.deque[Future[Any]] = collections.deque()
+        # A video reader may refill the same frame for its next item, so each is copied first.
+        own = (x if isinstance(x, str | os.PathLike) else _pixels(x).clone() for x in images)
         with ThreadPoolExecutor(_THREADS) as pool:
-            for image in images:
-                # A video reader may refill the same frame for its next item.
-                own = image if isinstance(image, str | os.PathLike) else _pixels(image).clone()
-                ahead.append(pool.submit(prepare, own))
-                if len(ahead) > 4 * _THREADS:
-                    yield ahead.popleft().result()
-            while ahead:
-                yield ahead.popleft().result()
+            yield from ordered_map(pool, prepare, own, ahead=4 * _THREADS)
 
 
 def _is_one_image(value: Any) -> bool:

@@ -13,12 +13,15 @@ from detlib.structures import BoxList, paste_masks
 from detlib.structures.pasting import mask_patches
 from detlib.visualization.overlay import draw
 
+_BUILT_IN_FIELDS = ("scores", "labels", "mask", "keypoints")
+
 
 class Prediction:
     """Detections in the original image's pixels, best first, on the CPU.
 
     `boxes` is [N, 4]: x1, y1, x2, y2, inclusive. `labels` count from 1. `size` is width, height.
     `keypoints` is [N, K, 3]: x, y and the peak's logit; None if the model has no such head.
+    `fields` and `image_fields` hold what a head or a detector of your own adds.
     """
 
     def __init__(self, detections: BoxList, classes: Sequence[str], mask_threshold: float) -> None:
@@ -34,6 +37,9 @@ class Prediction:
             self.keypoints = torch.cat(
                 [points.keypoints[..., :2], points.get_field("logits")[..., None]], 2
             )
+        names = [name for name in self.boxlist.fields() if name not in _BUILT_IN_FIELDS]
+        self.fields: dict[str, Tensor] = {name: self.boxlist.get_field(name) for name in names}
+        self.image_fields: dict[str, Tensor] = self.boxlist.image_fields
         self.class_names = [classes[i - 1] if classes else str(i) for i in self.labels.tolist()]
         self._classes, self._mask_threshold = classes, mask_threshold
 
@@ -65,6 +71,9 @@ class Prediction:
             for row, result in zip(rows, task_rows, strict=True):
                 row["label"] = result.pop("category_id")
                 row.update(result)
+        for name, values in self.fields.items():
+            for row, value in zip(rows, values.tolist(), strict=True):
+                row.setdefault(name, value)
         return rows
 
     def draw(self, image: Image.Image) -> Image.Image:

@@ -1,16 +1,22 @@
 """One inference step, on the fastest path that the device allows."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from detlib.config import Config
 from detlib.graphs import GraphRunner, detectors_can_be_captured
 from detlib.inference.augmentation import AugmentedStep
+from detlib.modeling import Detector
+from detlib.modeling.fusion import hook_tables
 from detlib.precision import Strategy
 from detlib.structures import Detections, Images
+
+logger = logging.getLogger(__name__)
 
 
 def uses_graphs(cfg: Config, strategy: Strategy) -> bool:
@@ -19,8 +25,22 @@ def uses_graphs(cfg: Config, strategy: Strategy) -> bool:
     return detectors_can_be_captured(strategy.device)
 
 
-def inference_step(cfg: Config, model: Any, strategy: Strategy) -> Callable[[Images], Detections]:
-    """`model` is what `strategy.prepare` returned, in eval mode."""
+def while_hooked(model: nn.Module) -> Callable[[], bool]:
+    """An `eager_while` for a graph runner, because a replay would call none of a model's hooks."""
+    tables, reported = hook_tables(model.modules()), False
+
+    def is_hooked() -> bool:
+        nonlocal reported
+        if any(tables) and not reported:
+            logger.info("The model runs without CUDA graphs while it has hooks.")
+            reported = True
+        return any(tables)
+
+    return is_hooked
+
+
+def inference_step(cfg: Config, model: Detector, strategy: Strategy) -> GraphRunner:
+    """Maps `Images` to `Detections`. `model` is what `strategy.prepare` returned, in eval mode."""
     if cfg.TEST.BBOX_AUG.ENABLED:
         return GraphRunner(AugmentedStep(cfg, model, strategy), strategy.device, enabled=False)
 
@@ -28,20 +48,42 @@ def inference_step(cfg: Config, model: Any, strategy: Strategy) -> Callable[[Ima
         with torch.no_grad(), strategy.autocast():
             return model.detect(images)
 
-    return GraphRunner(detect, strategy.device, enabled=uses_graphs(cfg, strategy))
+    graphs = uses_graphs(cfg, strategy)
+    return GraphRunner(detect, strategy.device, enabled=graphs, eager_while=while_hooked(model))
+
+
+class _Seen(Exception):
+    """Ends a forward pass that has shown all that was wanted of it."""
 
 
 def observe_dtypes(model: Any, strategy: Strategy) -> dict[str, str]:
-    """The dtypes that really come out of the backbone and the heads."""
-    pixels = torch.zeros(1, 3, 128, 128, dtype=torch.uint8, device=strategy.device)
-    images = Images(pixels, torch.full((1, 2), 128, device=strategy.device))
-    with evaluating(model), torch.no_grad(), strategy.autocast():
-        outputs = model.probe(images)
-    return {part: str(output.dtype).removeprefix("torch.") for part, output in outputs.items()}
+    """The dtypes that really come out of the backbone's first layer, and the first one after it.
+
+    `model` must not be scripted, or it would take no hooks.
+    """
+    observed: dict[str, str] = {}
+    backbone = set(model.backbone.modules()) if hasattr(model, "backbone") else set()
+
+    def note(layer: nn.Module, inputs: Any, output: Tensor) -> None:
+        dtype = str(output.dtype).removeprefix("torch.")
+        observed.setdefault("backbone", dtype)
+        if layer not in backbone:
+            observed["heads"] = dtype
+            raise _Seen
+
+    pixels = torch.zeros(1, 3, 64, 64, dtype=torch.uint8, device=strategy.device)
+    images = Images(pixels, torch.full((1, 2), 64, device=strategy.device))
+    layers = [x for x in model.modules() if isinstance(x, nn.Conv2d | nn.Linear)]
+    with contextlib.ExitStack() as hooks, contextlib.suppress(_Seen):
+        for layer in layers[:1] + [layer for layer in layers[1:] if layer not in backbone]:
+            hooks.enter_context(layer.register_forward_hook(note))
+        with evaluating(model), torch.no_grad(), strategy.autocast():
+            model.detect(images)
+    return {part: observed.get(part, "nothing") for part in ("backbone", "heads")}
 
 
 @contextlib.contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode, after which every submodule gets its own mode back."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()

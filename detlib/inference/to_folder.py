@@ -1,9 +1,8 @@
 """Predicting on files and folders, into a folder of JSON and pictures."""
 
-import collections
 import logging
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from detlib.errors import DetlibError, bullets
 from detlib.inference.predictor import Predictor, image_files
 from detlib.inference.result import Prediction
 from detlib.utils.files import write_json
+from detlib.utils.parallel import ordered_map
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,8 @@ def predict_files(
     if problems := [result for result in checked if isinstance(result, str)]:
         raise DetlibError(f"Some of the inputs cannot be used:{bullets(problems)}")
 
-    def finish(file: Path, prediction: Prediction) -> dict[str, Any]:
+    def finish(item: tuple[Path, Prediction]) -> dict[str, Any]:
+        file, prediction = item
         pictures[file].parent.mkdir(parents=True, exist_ok=True)
         prediction.above(min_score).draw(read_image(file)).save(
             pictures[file], quality=90, compress_level=1
@@ -43,22 +44,15 @@ def predict_files(
         }
 
     rows: list[dict[str, Any]] = []
-    pending: collections.deque[Future[dict[str, Any]]] = collections.deque()
+    predictions = tqdm(predictor.stream(pictures), total=len(pictures), unit="img", disable=None)
     with ThreadPoolExecutor(_THREADS) as pool:
         try:
-            predictions = tqdm(
-                predictor.stream(pictures), total=len(pictures), unit="img", disable=None
-            )
-            for file, prediction in zip(pictures, predictions, strict=True):
-                pending.append(pool.submit(finish, file, prediction))
-                if len(pending) > 2 * _THREADS:
-                    rows.append(pending.popleft().result())
-        finally:  # what is done is kept, also if an image turns out to be cut short
-            rows += [future.result() for future in pending if not future.exception()]
+            items = zip(pictures, predictions, strict=True)
+            for row in ordered_map(pool, finish, items, ahead=2 * _THREADS):
+                rows.append(row)
+        finally:  # What is done is kept, also if an image turns out to be cut short.
             if rows:
                 write_json(output / "predictions.json", rows)
-    for future in pending:
-        future.result()
     logger.info("Wrote predictions.json and %d pictures to %s", len(rows), output.absolute())
 
 

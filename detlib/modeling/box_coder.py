@@ -4,27 +4,44 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from detlib import ops
+from detlib.config import Config
+from detlib.modeling import box_losses  # noqa: F401  (registers the built-in losses)
 from detlib.modeling.layers import Float32Buffers
+from detlib.modeling.registry import BOX_LOSSES
 
 
 class BoxCoder(Float32Buffers):
+    """Between boxes and the deltas that make them from reference boxes, all [..., 4]."""
+
     weights: Tensor
 
-    def __init__(self, weights: Sequence[float], beta: float) -> None:
+    def __init__(
+        self, weights: Sequence[float], beta: float = 1.0, loss: str = "smooth_l1"
+    ) -> None:
         super().__init__()
-        self.beta = beta
+        self.error = BOX_LOSSES[loss](beta)
         self.register_buffer("weights", torch.tensor(weights).float(), persistent=False)
+
+    @classmethod
+    def from_config(cls, section: Config, weights: Sequence[float]) -> "BoxCoder":
+        return cls(weights, section.BBOX_REG_BETA, section.BBOX_REG_LOSS)
+
+    def encode(self, boxes: Tensor, references: Tensor) -> Tensor:
+        return ops.encode_boxes(boxes, references, self.weights)
 
     def decode(self, deltas: Tensor, references: Tensor) -> Tensor:
         return ops.decode_boxes(deltas, references, self.weights)
 
     def loss(self, deltas: Tensor, references: Tensor, objects: Tensor, positive: Tensor) -> Tensor:
-        """Smooth L1 between `deltas` and the true ones, summed over the `positive` rows."""
+        """The errors of `deltas`, summed over the `positive` rows."""
         positive = positive[..., None]
+        if self.error.on_boxes:
+            predicted = ops.to_continuous(self.decode(deltas, references))
+            wanted = ops.to_continuous(objects)
+        else:
+            predicted, wanted = deltas.float(), self.encode(objects, references)
         # Other rows may hold no box at all, and a NaN target would reach the gradient.
-        wanted = torch.where(positive, ops.encode_boxes(objects, references, self.weights), 0.0)
-        errors = F.smooth_l1_loss(deltas.float(), wanted, reduction="none", beta=self.beta)
-        return ops.masked_sum(errors, positive)
+        wanted = torch.where(positive, wanted, 0.0)
+        return ops.masked_sum(self.error(predicted, wanted), positive)

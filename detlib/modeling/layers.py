@@ -10,15 +10,29 @@ from torch.nn import functional as F
 from detlib import ops
 
 
+def keeping_dtype(change: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """What `model.to(...)` or `model.half()` does to a tensor, less any change of dtype."""
+
+    def apply(tensor: Tensor) -> Tensor:
+        changed = change(tensor)
+        return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
+
+    return apply
+
+
+def scale_and_shift(x: Tensor, statistics: list[Tensor]) -> Tensor:
+    """Batch norm with a given weight, bias, mean and variance."""
+    scale, shift = ops.norm_affine(statistics)
+    return torch.addcmul(shift[:, None, None], x, scale[:, None, None]).to(x.dtype)
+
+
 class Float32Buffers(nn.Module):
     """A module whose buffers follow the model's device but never its dtype."""
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        def keep_dtype(tensor: Tensor) -> Tensor:
-            changed = fn(tensor)
-            return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
+    constant_buffers = True  # A strategy need not put them back after a skipped step.
 
-        return super()._apply(keep_dtype, recurse)
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        return super()._apply(keeping_dtype(fn), recurse)
 
 
 class FrozenBatchNorm2d(Float32Buffers):
@@ -40,15 +54,11 @@ class FrozenBatchNorm2d(Float32Buffers):
         return [self.weight, self.bias, self.running_mean, self.running_var]
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.normalize(x)
-
-    def normalize(self, x: Tensor) -> Tensor:
-        scale, shift = ops.norm_affine(self.statistics())
-        return torch.addcmul(shift[:, None, None], x, scale[:, None, None]).to(x.dtype)
+        return scale_and_shift(x, self.statistics())
 
 
 class Conv2d(nn.Conv2d):
-    """A square convolution that can take in a frozen norm, a residual and a ReLU."""
+    """A square convolution. The block around it may hand it more work, to do in the same pass."""
 
     def __init__(
         self,
@@ -60,7 +70,6 @@ class Conv2d(nn.Conv2d):
         dilation: int = 1,
         groups: int = 1,
         bias: bool = True,
-        relu: bool = False,
     ) -> None:
         super().__init__(
             in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
@@ -69,42 +78,32 @@ class Conv2d(nn.Conv2d):
         # AVX-512), so such a layer skips cells itself.
         self.skip = stride if (kernel_size, padding) == (1, 0) and in_channels < 16 else 1
         self.layout = (stride // self.skip, padding, dilation, groups)
-        self.relu = relu
 
     def forward(
         self,
         x: Tensor,
-        norm: list[Tensor] | None = None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
         residual: Tensor | None = None,
-        extra_bias: Tensor | None = None,
+        relu: bool = False,
     ) -> Tensor:
-        """`norm` is a frozen norm's `statistics()`, and replaces the bias."""
+        """With a `weight`, it and `bias` stand in for the layer's own; see `folded`."""
         stride, padding, dilation, groups = self.layout
-        weight, bias = self._folded(norm, x.dtype)
-        x = self._skipped(x)
-        if extra_bias is not None:
-            bias = extra_bias if bias is None else bias + extra_bias
+        if weight is None:
+            weight, bias = self.folded(None, x.dtype)
+        if self.skip > 1:
+            x = x[:, :, :: self.skip, :: self.skip]
         if bias is not None:
             bias = bias.to(x.dtype)
-            if self.relu:
+            if relu:
                 return ops.conv_relu(x, weight, bias, residual, stride, padding, dilation, groups)
         y = F.conv2d(x, weight, bias, stride, padding, dilation, groups)
         if residual is not None:
             y = y + residual
-        return F.relu(y) if self.relu else y
+        return F.relu(y) if relu else y
 
-    def unbiased(self, x: Tensor, norm: list[Tensor] | None = None) -> tuple[Tensor, Tensor | None]:
-        """The bare convolution and its bias, for a later pass to add. Alone, cuDNN's takes one."""
-        stride, padding, dilation, groups = self.layout
-        weight, bias = self._folded(norm, x.dtype)
-        return F.conv2d(self._skipped(x), weight, None, stride, padding, dilation, groups), bias
-
-    def _skipped(self, x: Tensor) -> Tensor:
-        return x if self.skip == 1 else x[:, :, :: self.skip, :: self.skip]
-
-    def _folded(
-        self, norm: list[Tensor] | None, dtype: torch.dtype
-    ) -> tuple[Tensor, Tensor | None]:
+    def folded(self, norm: list[Tensor] | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        """The weight in `dtype` and the bias, with a frozen norm's `statistics()` folded in."""
         if norm is None:
             return self.weight.to(dtype), self.bias
         weight, bias = ops.fold_norm(self.weight, norm, dtype)

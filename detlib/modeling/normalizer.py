@@ -30,6 +30,8 @@ class Normalizer(nn.Module):
     """Normalises uint8 RGB, pads, and casts to the dtype that the network runs in."""
 
     like_weights: Tensor
+    stage = "backbone"
+    constant_buffers = True
 
     def __init__(
         self, mean: Sequence[float], std: Sequence[float], bgr255: bool, size_divisibility: int

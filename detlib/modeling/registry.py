@@ -8,6 +8,22 @@ from detlib.registry import Registry
 
 Parts = Registry[Callable[..., nn.Module]]
 
+# (cfg). A `Detector`.
+DETECTORS = Parts("MODEL.META_ARCHITECTURE")
+
+# (cfg, in_channels). An `RPN`, or a module with the same methods.
+PROPOSAL_HEADS = Parts("MODEL.RPN.NAME")
+
+# (cfg, in_channels). A `BoxHead`, or a module with the same methods.
+BOX_HEADS = Parts("MODEL.ROI_BOX_HEAD.NAME")
+
+# (cfg, in_channels). An `InstanceHead`, named in MODEL.ROI_HEADS.EXTRA_HEADS or as the NAME of the
+# mask or the keypoint head.
+INSTANCE_HEADS = Parts("instance head")
+
+# (beta). A `BoxLoss`.
+BOX_LOSSES = Parts("BBOX_REG_LOSS")
+
 # (cfg). Maps normalised [B, 3, H, W] images to a list of feature maps, finest first, each with
 # `out_channels` channels.
 BACKBONES = Parts("MODEL.BACKBONE.CONV_BODY")
@@ -30,11 +46,3 @@ ROI_MASK_PREDICTOR = Parts("MODEL.ROI_MASK_HEAD.PREDICTOR")
 
 # (cfg, in_channels). Maps them to [N, keypoints, S, S] logits.
 ROI_KEYPOINT_PREDICTOR = Parts("MODEL.ROI_KEYPOINT_HEAD.PREDICTOR")
-
-
-def opts_in(part: nn.Module, method: str) -> bool:
-    """Whether `part` has a shortcut `method` that no subclass's `forward` has outdated."""
-    for cls in type(part).__mro__:
-        if method in vars(cls) or "forward" in vars(cls):
-            return method in vars(cls)
-    return False

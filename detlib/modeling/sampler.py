@@ -20,14 +20,31 @@ class Samples(NamedTuple):
     valid: Tensor
 
 
+class Matcher(nn.Module):
+    """Matches [B, N, 4] candidates to objects by IoU, as `ops.match_boxes` describes."""
+
+    stage = "targets"
+
+    def __init__(self, high: float, low: float, low_quality: bool) -> None:
+        super().__init__()
+        self.high, self.low, self.low_quality = high, low, low_quality
+
+    def forward(self, boxes: Tensor, targets: Targets) -> Tensor:
+        return ops.match_boxes(
+            boxes, targets.boxes, targets.valid, self.high, self.low, self.low_quality
+        )
+
+
 class Sampler(nn.Module):
     """Matches candidates to objects by IoU, then draws a balanced random sample."""
+
+    stage = "targets"
 
     def __init__(
         self, high: float, low: float, low_quality: bool, size: int, positive_fraction: float
     ) -> None:
         super().__init__()
-        self.high, self.low, self.low_quality = high, low, low_quality
+        self.matcher = Matcher(high, low, low_quality)
         self.size, self.positive_fraction = size, positive_fraction
 
     @classmethod
@@ -46,9 +63,7 @@ class Sampler(nn.Module):
 
     def forward(self, boxes: Tensor, usable: Tensor, targets: Targets) -> Samples:
         """`boxes` is [B, N, 4]. Boxes that are not `usable` are matched but never drawn."""
-        matches = ops.match_boxes(
-            boxes, targets.boxes, targets.valid, self.high, self.low, self.low_quality
-        )
+        matches = self.matcher(boxes, targets)
         index, positive, valid = ops.sample_balanced(
             (matches >= 0) & usable, (matches == -1) & usable, self.size, self.positive_fraction
         )

@@ -16,6 +16,7 @@ class Candidates(NamedTuple):
     scores: Tensor  # [B, N]
     labels: Tensor  # [B, N]
     finite: Tensor  # []
+    fields: dict[str, Tensor] | None = None  # [B, N, ...]: a user's own
 
 
 def all_finite(x: Tensor) -> Tensor:
@@ -28,6 +29,8 @@ class DetectionSelector(nn.Module):
     Equal scores keep their order, so the limit is never exceeded and the result is repeatable.
     """
 
+    stage = "post-processing"  # The benchmark charges its time to this.
+
     def __init__(self, score_threshold: float, nms_threshold: float, limit: int) -> None:
         super().__init__()
         self.score_threshold, self.nms_threshold, self.limit = score_threshold, nms_threshold, limit
@@ -38,6 +41,9 @@ class DetectionSelector(nn.Module):
         passing = scores > self.score_threshold
         kept = ops.batched_nms(boxes, passing, self.nms_threshold, self.limit, labels)
         valid, kept = kept >= 0, kept.clamp(min=0)
+        fields = candidates.fields
+        if fields is not None:
+            fields = {name: _kept(x, order, kept, valid) for name, x in fields.items()}
         return Detections(
             torch.where(valid[..., None], ops.take(boxes, kept), 0.0),
             torch.where(valid, ops.take(scores, kept), 0.0),
@@ -46,4 +52,12 @@ class DetectionSelector(nn.Module):
             candidates.finite,
             None,
             None,
+            fields,
         )
+
+
+def _kept(values: Tensor, order: Tensor, kept: Tensor, valid: Tensor) -> Tensor:
+    """The entries of a [B, N, ...] field that go with the detections; zero in the padding."""
+    flat = values.reshape(values.size(0), values.size(1), -1)
+    rows = ops.take(flat, ops.take(order, kept)).masked_fill(~valid[..., None], 0)
+    return rows.view(list(kept.shape) + list(values.shape[2:]))

@@ -1,6 +1,14 @@
 """Tensor ops. Each has one public function, which picks its reference or its kernel."""
 
-from detlib.ops.boxes import box_area, box_iou, box_sides, clip_boxes, decode_boxes, encode_boxes
+from detlib.ops.boxes import (
+    box_area,
+    box_iou,
+    box_sides,
+    clip_boxes,
+    decode_boxes,
+    encode_boxes,
+    to_continuous,
+)
 from detlib.ops.conv import conv_relu
 from detlib.ops.dispatch import force_kernels, kernels_run_on, never_wait_on
 from detlib.ops.focal_loss import focal_loss
@@ -8,7 +16,15 @@ from detlib.ops.fold import fold_norm, norm_affine
 from detlib.ops.keypoints import heatmap_peaks, keypoint_cells
 from detlib.ops.matching import match_boxes
 from detlib.ops.nms import batched_nms
-from detlib.ops.padding import masked_sum, rows_for, scatter_rows, take, top_scores, valid_rows
+from detlib.ops.padding import (
+    masked_mean,
+    masked_sum,
+    rows_for,
+    scatter_rows,
+    take,
+    top_scores,
+    valid_rows,
+)
 from detlib.ops.patches import gather_patches
 from detlib.ops.pooling import max_pool
 from detlib.ops.rasterize import rasterize
@@ -33,6 +49,7 @@ __all__ = [
     "heatmap_peaks",
     "kernels_run_on",
     "keypoint_cells",
+    "masked_mean",
     "masked_sum",
     "match_boxes",
     "max_pool",
@@ -45,6 +62,7 @@ __all__ = [
     "sample_balanced",
     "scatter_rows",
     "take",
+    "to_continuous",
     "top_scores",
     "valid_rows",
 ]

@@ -29,6 +29,11 @@ def box_iou(a: Tensor, b: Tensor) -> Tensor:
     return overlap / (box_area(a) + box_area(b) - overlap)
 
 
+def to_continuous(boxes: Tensor) -> Tensor:
+    """The same boxes with their far edges excluded, as torchvision has them: width = x2 - x1."""
+    return torch.cat([boxes[..., :2], boxes[..., 2:] + 1], -1)
+
+
 def clip_boxes(boxes: Tensor, sizes: Tensor) -> Tensor:
     """Clip [B, N, 4] boxes to images whose heights and widths are `sizes`, [B, 2]."""
     last = (sizes.flip(1).repeat(1, 2) - 1).float()

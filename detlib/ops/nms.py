@@ -4,6 +4,7 @@ import torch
 import torchvision  # noqa: F401  (registers torch.ops.torchvision)
 from torch import Tensor
 
+from detlib.ops.boxes import to_continuous
 from detlib.ops.dispatch import use_kernel
 
 
@@ -26,8 +27,7 @@ def batched_nms(
 def _reference(
     boxes: Tensor, valid: Tensor, threshold: float, limit: int, labels: Tensor | None
 ) -> Tensor:
-    # torchvision's boxes exclude their far edge.
-    boxes = torch.cat([boxes[..., :2], boxes[..., 2:] + 1], -1)
+    boxes = to_continuous(boxes)
     rows: list[Tensor] = []
     for row in range(boxes.size(0)):
         index = torch.nonzero(valid[row])[:, 0]
@@ -47,12 +47,30 @@ def _survivors(boxes: Tensor, threshold: float) -> Tensor:
 
 
 def _survivors_by_label(boxes: Tensor, labels: Tensor, threshold: float) -> Tensor:
-    # A loop, because shifting each label's boxes apart costs float32 its sub-pixel digits.
+    if not torch.jit.is_scripting():
+        if torch.onnx.is_in_onnx_export():
+            return torch.ops.detlib.survivors_by_label(boxes, labels, threshold)
+    return _loop_over_labels(boxes, labels, threshold)
+
+
+def _loop_over_labels(boxes: Tensor, labels: Tensor, threshold: float) -> Tensor:
+    # Shifting each label's boxes apart would need no loop, but costs float32 its sub-pixel digits.
     kept = [labels.new_zeros([0], dtype=torch.int64)]
     for label in torch.unique(labels):
         members = torch.nonzero(labels == label)[:, 0]
         kept.append(members[_survivors(boxes[members], threshold)])
     return torch.cat(kept).sort()[0]
+
+
+# The length of that loop depends on the data, so the ONNX exporter is given it as one operator.
+_by_label = torch.library.custom_op(
+    "detlib::survivors_by_label", _loop_over_labels, mutates_args=()
+)
+
+
+@_by_label.register_fake
+def _(boxes: Tensor, labels: Tensor, threshold: float) -> Tensor:
+    return labels.new_empty(torch.library.get_ctx().new_dynamic_size())
 
 
 @torch.library.custom_op("detlib::batched_nms", mutates_args=())

@@ -50,3 +50,8 @@ def scatter_rows(values: Tensor, rows: Tensor, total: int) -> Tensor:
 
 def masked_sum(values: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask, values, 0.0).sum()
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """The mean of the `values` where `mask`, of the same shape, is true; 0 if it never is."""
+    return masked_sum(values, mask) / mask.sum().clamp(min=1)

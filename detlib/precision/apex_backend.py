@@ -50,11 +50,11 @@ class _Apex(Strategy):
         return self._amp
 
     @contextlib.contextmanager
-    def _scaled(self, loss: Tensor) -> Iterator[Tensor]:
+    def scaled(self, loss: Tensor) -> Iterator[Tensor]:
         with self._resume_apex().scale_loss(loss, self.optimizer, delay_unscale=True) as scaled:
             yield scaled
 
-    def _update(self, max_norm: float) -> Tensor:
+    def update(self, max_norm: float) -> Tensor:
         amp = self._resume_apex()
         self.optimizer._amp_stash.params_have_scaled_gradients = True  # type: ignore[attr-defined]
         with amp.scale_loss(torch.zeros(()), self.optimizer):
@@ -72,7 +72,7 @@ class _Apex(Strategy):
 
 
 class O1(_Apex):
-    def _convert(self) -> None:
+    def convert(self) -> None:
         self._initialize("O1")
         handle = self._amp._amp_state.handle
         handle._enable_caching = False  # its cache fails on a weight that is used twice
@@ -101,7 +101,7 @@ class O2(_Apex):
     def cast(self, inputs: Tensor) -> Tensor:
         return inputs.half() if inputs.is_floating_point() else inputs
 
-    def _convert(self) -> None:
+    def convert(self) -> None:
         model, optimizer = self.model, self._optimizer
         self._exact: dict[Tensor, Tensor] = {p: p.detach() for p in model.parameters()}
         buffers = {buffer: buffer.detach() for buffer in model.buffers()}

@@ -1,8 +1,9 @@
 """The strategy interface. The base class is plain float32; others override little."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +11,12 @@ from torch.optim import Optimizer
 
 from detlib.errors import DetlibError
 from detlib.precision.flat import FlatLayout
+from detlib.precision.kept_buffers import KeptBuffers
 from detlib.precision.loss_scale import LossScale
 from detlib.precision.optimizers import create_momentum, guarded_step, parameters_of
 from detlib.precision.tf32 import using_tf32
+
+Model = TypeVar("Model", bound=nn.Module)
 
 
 class GradientBuffer(NamedTuple):
@@ -21,6 +25,15 @@ class GradientBuffer(NamedTuple):
     flat: Tensor
     parameters: list[Tensor]
     offsets: list[int]
+
+
+# A strategy holds its models, so their ids cannot be reused while it is here.
+_BY_MODEL: "weakref.WeakValueDictionary[int, Strategy]" = weakref.WeakValueDictionary()
+
+
+def strategy_of(model: nn.Module) -> "Strategy | None":
+    """The strategy that last prepared `model`, if it is still alive."""
+    return _BY_MODEL.get(id(model))
 
 
 class Strategy:
@@ -63,14 +76,15 @@ class Strategy:
             return "Most processors only emulate float16. If this is slow, set DTYPE float32."
         return ""
 
-    def prepare(self, model: nn.Module, optimizer: Optimizer | None = None) -> nn.Module:
+    def prepare(self, model: Model, optimizer: Optimizer | None = None) -> Model:
         """Ready a model that is on the device and holds its weights. Use the module returned."""
-        self.model, self._optimizer = model, optimizer
+        self.model: nn.Module = model
+        self._optimizer = optimizer
         parameters = parameters_of(optimizer) if optimizer else []
         if optimizer:
             create_momentum(optimizer)
             model.zero_grad()
-        self._convert()
+        self.convert()
         trained = set(parameters)
         # In the model's order, which is roughly the reverse of the order that backward fills.
         parameters = [p for p in dict.fromkeys([*model.parameters(), *parameters]) if p in trained]
@@ -82,10 +96,18 @@ class Strategy:
             self.gradient_buffers.append(GradientBuffer(flat, members, layout.offsets))
             self._gradients.update(zip(members, layout.views(flat), strict=True))
         self._attach_gradients()
+        if optimizer:
+            self.kept_buffers = KeptBuffers(model)
+        self.serve(model)
         return model
 
-    def _convert(self) -> None:
-        """Change `self.model`, and the optimizer if there is one, in place."""
+    def serve(self, prepared: nn.Module) -> None:
+        """Note a module that `prepare` returns, so that `strategy_of` finds this strategy."""
+        self._prepared = prepared
+        _BY_MODEL[id(prepared)] = self
+
+    def convert(self) -> None:
+        """Change `self.model`, and the optimizer if there is one, in place. `prepare` calls it."""
 
     def cast(self, inputs: Tensor) -> Tensor:
         """Network inputs as the model takes them. Never pass it boxes or other geometry."""
@@ -100,24 +122,30 @@ class Strategy:
     def backward(self, loss: Tensor, retain_graph: bool = False) -> None:
         """Add the loss's gradients; call it several times before `step` to accumulate."""
         self._attach_gradients()
-        with using_tf32(self.tf32), self._scaled(loss) as scaled:
+        with using_tf32(self.tf32), self.scaled(loss) as scaled:
             scaled.backward(retain_graph=retain_graph)
 
     @contextlib.contextmanager
-    def _scaled(self, loss: Tensor) -> Iterator[Tensor]:
+    def scaled(self, loss: Tensor) -> Iterator[Tensor]:
+        """Gives what `backward` differentiates, and wraps the backward pass."""
         yield loss.float() * self.scale.value
 
-    def step(self, max_norm: float = 0.0) -> None:
+    def step(self, max_norm: float = 0.0) -> Tensor:
         """Update the weights and clear the gradients. `max_norm` above 0 clips their true norm.
 
-        A step with a non-finite gradient changes nothing, and is counted.
+        A step with a non-finite gradient changes nothing, not even a buffer that its forward pass
+        moved, and is counted. Returns whether this was one, as a tensor on the device.
         """
         self._attach_gradients()
-        self.scale.update(self._update(max_norm))
+        overflow = self.update(max_norm)
+        self.scale.update(overflow)
+        self.kept_buffers.end_step(overflow)
         for buffer in self.gradient_buffers:
             buffer.flat.zero_()
+        return overflow
 
-    def _update(self, max_norm: float) -> Tensor:
+    def update(self, max_norm: float) -> Tensor:
+        """Unscale, clip and step, unless a gradient is not finite. Returns whether one was not."""
         return guarded_step(self.optimizer, self.scale.value, max_norm)
 
     @property

@@ -112,7 +112,9 @@ def overflow_leaves_the_weights_untouched(name: str, device: Device) -> None:
             run.step()
         weights, skipped = run.weights(), run.skipped()
         running = [parameter.detach().clone() for parameter in run.trained.values()]
+        buffers = [buffer.clone() for buffer in run.model.buffers()]
         run.step(float("inf"))
+        assert_close(list(run.model.buffers()), buffers, rtol=0, atol=0)
         assert_close(run.weights(), weights, rtol=0, atol=0)
         assert_close(list(run.trained.values()), running, rtol=0, atol=0)
         assert run.skipped() == skipped + 1

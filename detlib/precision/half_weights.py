@@ -42,7 +42,7 @@ class HalfWeights(Strategy):
         """The values held."""
         raise NotImplementedError
 
-    def _convert(self) -> None:
+    def convert(self) -> None:
         self._weights: list[Tensor] = []
         self._frozen: dict[Tensor, Tensor] = {}
         if self._optimizer is None:
@@ -89,7 +89,7 @@ class HalfWeights(Strategy):
         self._take(values, self._recall())
 
     @torch.no_grad()
-    def _update(self, max_norm: float) -> Tensor:
+    def update(self, max_norm: float) -> Tensor:
         flat = self._recall()
         gradients = self._layout.views(torch.empty_like(flat))
         torch._foreach_copy_(gradients, [self._gradients[weight] for weight in self._weights])

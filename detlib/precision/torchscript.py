@@ -3,10 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 
-from torch import nn
 from torch.optim import Optimizer
 
-from detlib.precision.base import Strategy
+from detlib.precision.base import Model, Strategy
 from detlib.precision.half import Half
 from detlib.precision.registry import register
 from detlib.utils import torchscript
@@ -22,10 +21,11 @@ class TorchScript(Strategy):
     def check(self) -> None:
         torchscript.require()
 
-    def prepare(self, model: nn.Module, optimizer: Optimizer | None = None) -> nn.Module:
+    def prepare(self, model: Model, optimizer: Optimizer | None = None) -> Model:
         scripted = torchscript.script(super().prepare(model, optimizer))
         if adapt := getattr(model, "adapt_scripted", None):
             adapt(scripted)
+        self.serve(scripted)
         return scripted
 
     @contextlib.contextmanager

@@ -5,29 +5,26 @@ import hashlib
 import http.client
 import logging
 import os
+import sys
+import tempfile
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlparse
-from urllib.request import urlopen
 
 import torch
-from tqdm import tqdm
 
 from detlib.errors import DetlibError
-from detlib.pretrained.model_catalog import DETECTRON, ModelCatalog
-from detlib.utils.files import atomic_write
+from detlib.pretrained.model_catalog import DETECTRON
+from detlib.pretrained.weights_file import load_contents
 
 logger = logging.getLogger(__name__)
 
 
-def locate_weights(source: str, catalog: Any = ModelCatalog) -> Path:
+def locate_weights(source: str) -> Path:
     """The file that `source` names, downloaded into a cache first if need be."""
     if source.startswith("hf://"):
         return _from_hub(source)
     if source.startswith(("http://", "https://")):
         return _from_url(source)
-    if source.startswith("catalog://"):
-        return locate_weights(catalog.get(source.removeprefix("catalog://")))
     path = Path(source).expanduser().absolute()
     if not path.is_file():
         raise DetlibError(f"There is no weights file at {path}.")
@@ -69,12 +66,16 @@ def _from_url(url: str) -> Path:
 
 
 def _download(url: str, path: Path) -> None:
-    with urlopen(url, timeout=60) as response, atomic_write(path, shared=True) as file:
-        if response.headers.get_content_type() == "text/html":
-            raise ValueError("the server sent a web page, not a weights file")
-        total = response.length
-        with tqdm(total=total, unit="B", unit_scale=True, disable=None) as bar:
-            while block := response.read(2**20):
-                bar.update(file.write(block))
-        if total is not None and file.tell() != total:
-            raise ValueError(f"the connection closed after {file.tell()} of {total} bytes")
+    """torch's downloader takes a cut connection, or a login page, for the file itself."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        torch.hub.download_url_to_file(url, str(draft), progress=sys.stderr.isatty())
+        try:
+            load_contents(draft)
+        except DetlibError:
+            raise ValueError(
+                f"the {draft.stat().st_size:,} bytes that came are not a whole weights file that "
+                "is safe to load. The connection may have closed, or they may be a web page."
+            ) from None
+        draft.replace(path)

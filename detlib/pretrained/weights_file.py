@@ -1,5 +1,6 @@
 """Reading a weights file, and recognising what kind it is. Nothing in a file can run code."""
 
+import dataclasses
 import pickle
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch import Tensor
 from detlib.errors import DetlibError
 from detlib.pretrained import timm_models
 from detlib.pretrained.caffe2 import load_caffe2
+from detlib.pretrained.model_catalog import DETECTRON
 from detlib.utils.nested import flatten
 
 FORMAT_VERSION = 1
@@ -23,7 +25,10 @@ _IMAGENET_CONVENTIONS = {
     "MODEL.RESNETS.STRIDE_IN_1X1": False,
 }
 _IMAGENET_KEYS = {"conv1.weight", "bn1.running_var", "layer1.0.conv1.weight"}
-_IMAGENET_EPSILON = 1e-5
+_BATCH_NORM_EPSILON = 1e-5
+_DESCRIBING_ENTRIES = ("format_version", "config", "classes", "precision", "iteration")
+# What a checkpoint means if it does not record the key, where that is not today's default.
+_BEFORE_THE_KEY_EXISTED: dict[str, Any] = {"MODEL.BACKBONE.PYRAMID": "fpn"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,12 @@ class WeightsFile:
     entries: dict[str, Any]  # whatever the file holds beside the weights
     conventions: dict[str, Any]  # config values that these weights need
     epsilon: float = 0.0  # what its batch norms add to the variance
+
+    def epsilon_of(self, norm: str) -> float:
+        """What the batch norm of this name adds to its variance. detlib's frozen ones add none."""
+        if self.is_detlib and f"{norm}.num_batches_tracked" in self.tensors:
+            return _BATCH_NORM_EPSILON
+        return self.epsilon
 
     @property
     def is_detlib(self) -> bool:
@@ -45,16 +56,36 @@ class WeightsFile:
     @property
     def config(self) -> dict[str, Any]:
         """The recorded config as dotted keys; empty if there is none."""
-        return flatten(self.entries["config"]) if self.is_detlib else {}
+        if not self.is_detlib:
+            return {}
+        return _BEFORE_THE_KEY_EXISTED | flatten(self.entries["config"])
+
+    def without_values(self) -> "WeightsFile":
+        """All that describes the model, in next to no memory."""
+        shapes = {key: tensor.to("meta") for key, tensor in self.tensors.items()}
+        entries = {key: self.entries[key] for key in _DESCRIBING_ENTRIES if key in self.entries}
+        return dataclasses.replace(self, tensors=shapes, entries=entries)
 
     @property
     def precision(self) -> dict[str, Any]:
         return (self.entries.get("precision") or {}) if self.is_detlib else {}
 
 
+def known_by_address(address: str, body: str) -> WeightsFile | None:
+    """A description with no tensors, for the publishers whose files all need the same."""
+    if address.startswith(DETECTRON) and address.endswith(".pkl"):
+        return WeightsFile(Path(address), {}, {}, {})
+    if address.startswith("hf://timm/"):
+        conventions = _IMAGENET_CONVENTIONS
+        if body.startswith(timm_models.PREFIX):
+            conventions = timm_models.timm_conventions(body.removeprefix(timm_models.PREFIX))
+        return WeightsFile(Path(address), {}, {}, conventions)
+    return None
+
+
 def read_weights_file(path: Path, body: str = "") -> WeightsFile:
     """`body` names the backbone, because a timm model's weights do not say what they need."""
-    contents = _load(path)
+    contents = load_contents(path)
     entries: dict[str, Any] = {}
     for key in ("model", "state_dict"):
         if isinstance(contents, dict) and isinstance(contents.get(key), dict):
@@ -73,16 +104,18 @@ def read_weights_file(path: Path, body: str = "") -> WeightsFile:
                 f"{path} has checkpoint format {entries['format_version']}; this detlib reads "
                 f"up to {FORMAT_VERSION}. Upgrade detlib."
             )
-        recorded = flatten(entries["config"])
+        recorded = WeightsFile(path, tensors, entries, {}).config
         conventions = {key: recorded[key] for key in _IMAGENET_CONVENTIONS}
+        if recorded["MODEL.BACKBONE.CONV_BODY"].startswith(timm_models.PREFIX):
+            conventions["MODEL.BACKBONE.PYRAMID"] = recorded["MODEL.BACKBONE.PYRAMID"]
     elif body.startswith(timm_models.PREFIX) and not any(key.startswith("rpn.") for key in tensors):
         conventions = timm_models.timm_conventions(body.removeprefix(timm_models.PREFIX))
     elif tensors.keys() >= _IMAGENET_KEYS and path.suffix != ".pkl":
-        conventions, epsilon = _IMAGENET_CONVENTIONS, _IMAGENET_EPSILON
+        conventions, epsilon = _IMAGENET_CONVENTIONS, _BATCH_NORM_EPSILON
     return WeightsFile(path, tensors, entries, conventions, epsilon)
 
 
-def _load(path: Path) -> Any:
+def load_contents(path: Path) -> Any:
     """Nothing is mapped into memory, because Windows could then not replace or delete the file."""
     try:
         if path.suffix == ".safetensors":

@@ -1,6 +1,13 @@
-"""Optimizer and schedule."""
+"""Optimizers and schedules."""
 
-from detlib.solver.optimizer import make_optimizer
-from detlib.solver.schedule import WarmupCosineLR, WarmupMultiStepLR, make_lr_scheduler
+from detlib.solver.optimizer import OPTIMIZERS, make_optimizer
+from detlib.solver.schedule import SCHEDULERS, WarmupCosineLR, WarmupMultiStepLR, make_lr_scheduler
 
-__all__ = ["WarmupCosineLR", "WarmupMultiStepLR", "make_lr_scheduler", "make_optimizer"]
+__all__ = [
+    "OPTIMIZERS",
+    "SCHEDULERS",
+    "WarmupCosineLR",
+    "WarmupMultiStepLR",
+    "make_lr_scheduler",
+    "make_optimizer",
+]

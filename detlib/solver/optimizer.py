@@ -1,39 +1,80 @@
 """The optimizer."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from detlib.config import Config
-from detlib.precision.optimizers import create_momentum
+from detlib.precision.optimizers import create_momentum, is_fused
+from detlib.registry import Registry
+
+Groups = list[dict[str, Any]]
+
+# (cfg, groups). Each group has its `params`, `lr` and `weight_decay`.
+OPTIMIZERS = Registry[Callable[[Config, Groups], Optimizer]]("SOLVER.OPTIMIZER")
+
+# LBFGS needs a closure, SparseAdam sparse gradients, and Muon takes matrices alone.
+_FROM_TORCH = (
+    "ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam",
+    "RMSprop", "Rprop", "SGD",
+)  # fmt: skip
+_FUSED = ("Adam", "AdamW", "SGD")
+
+
+def _from_torch(name: str, cfg: Config, groups: Groups) -> Optimizer:
+    """`SOLVER.MOMENTUM` is its momentum or its first beta, if it has either."""
+    kind = getattr(torch.optim, name)
+    accepted = inspect.signature(kind).parameters
+    options = {"momentum": cfg.SOLVER.MOMENTUM, "betas": (cfg.SOLVER.MOMENTUM, 0.999)}
+    if name in _FUSED:
+        options |= {"fused": True, "capturable": groups[0]["params"][0][1].is_cuda}
+    options = {key: value for key, value in options.items() if key in accepted}
+    return kind(groups, cfg.SOLVER.BASE_LR, **options)
+
+
+for _name in _FROM_TORCH:
+    OPTIMIZERS.register(_name, functools.partial(_from_torch, _name))
 
 
 def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
-    """Fused SGD or AdamW with two groups, weights then biases, for a model that is on its device.
-
-    On CUDA the rates are tensors, so that a graph reads the present value.
-    """
-    solver = cfg.SOLVER
-    groups: list[dict[str, Any]] = []
-    for biases, rate, decay in (
-        (False, solver.BASE_LR, solver.WEIGHT_DECAY),
-        (True, solver.BASE_LR * solver.BIAS_LR_FACTOR, solver.WEIGHT_DECAY_BIAS),
-    ):
-        named = [
-            (name, parameter)
-            for name, parameter in model.named_parameters()
-            if parameter.requires_grad and ("bias" in name) == biases
-        ]
-        if named:
-            device = named[0][1].device
-            lr = torch.tensor(float(rate), device=device) if device.type == "cuda" else rate
-            groups.append({"params": named, "lr": lr, "initial_lr": rate, "weight_decay": decay})
-    if solver.OPTIMIZER.lower() == "adamw":
-        on_gpu = next(model.parameters()).is_cuda
-        betas = (solver.MOMENTUM, 0.999)
-        return torch.optim.AdamW(groups, solver.BASE_LR, betas, fused=True, capturable=on_gpu)
-    optimizer = torch.optim.SGD(groups, solver.BASE_LR, solver.MOMENTUM, fused=True)
+    """The optimizer that `SOLVER.OPTIMIZER` names, for a model that is on its device."""
+    wanted = cfg.SOLVER.OPTIMIZER
+    name = next((name for name in OPTIMIZERS if name.lower() == wanted.lower()), wanted)
+    optimizer = OPTIMIZERS[name](cfg, parameter_groups(cfg, model))
     create_momentum(optimizer)
+    for group in optimizer.param_groups:
+        group.setdefault("initial_lr", float(group["lr"]))
+        first = group["params"][0]
+        if first.is_cuda and is_fused(optimizer):  # A graph reads a tensor's present value.
+            group["lr"] = torch.tensor(float(group["lr"]), device=first.device)
     return optimizer
+
+
+def parameter_groups(cfg: Config, model: nn.Module) -> Groups:
+    """Weights, then biases; then, if it has a rate of its own, the same for the backbone's body."""
+    solver = cfg.SOLVER
+    members: dict[tuple[bool, bool], list[tuple[str, Tensor]]] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            scaled = solver.BACKBONE_LR_FACTOR != 1 and _is_in_body(model, name)
+            members.setdefault((scaled, "bias" in name), []).append((name, parameter))
+    groups = []
+    for scaled, is_bias in sorted(members):
+        rate, decay = solver.BASE_LR, solver.WEIGHT_DECAY
+        if is_bias:
+            rate, decay = rate * solver.BIAS_LR_FACTOR, solver.WEIGHT_DECAY_BIAS
+        if scaled:
+            rate *= solver.BACKBONE_LR_FACTOR
+        groups.append({"params": members[scaled, is_bias], "lr": rate, "weight_decay": decay})
+    return groups
+
+
+def _is_in_body(model: nn.Module, name: str) -> bool:
+    """The pyramid starts untrained, as the heads do. A backbone with no `body` counts whole."""
+    has_body = hasattr(getattr(model, "backbone", None), "body")
+    return name.startswith("backbone.body." if has_body else "backbone.")

@@ -1,14 +1,15 @@
-"""The learning-rate schedule: a function of the config and the iteration, with no other state."""
+"""Learning-rate schedules. Ours follow from the config and the iteration alone."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from detlib.config import Config
-from detlib.data.from_config import run_length
+from detlib.data.from_config import settle
+from detlib.registry import Registry
 
 
 class WarmupMultiStepLR(LRScheduler):
@@ -67,13 +68,30 @@ class WarmupCosineLR(WarmupMultiStepLR):
         return (1 + math.cos(math.pi * min(1, completed / self.steps))) / 2
 
 
-def make_lr_scheduler(cfg: Config, optimizer: Optimizer) -> WarmupMultiStepLR:
-    solver = cfg.SOLVER
-    warmup = {
-        "warmup_factor": solver.WARMUP_FACTOR,
-        "warmup_iters": solver.WARMUP_ITERS,
-        "warmup_method": solver.WARMUP_METHOD,
+# (cfg, optimizer). Any of torch's schedulers, which training steps after each update.
+SCHEDULERS = Registry[Callable[[Config, Optimizer], LRScheduler]]("SOLVER.DECAY")
+
+
+def _warmup(cfg: Config) -> dict[str, Any]:
+    return {
+        "warmup_factor": cfg.SOLVER.WARMUP_FACTOR,
+        "warmup_iters": cfg.SOLVER.WARMUP_ITERS,
+        "warmup_method": cfg.SOLVER.WARMUP_METHOD,
     }
-    if solver.DECAY == "cosine":
-        return WarmupCosineLR(optimizer, run_length(cfg), **warmup)
-    return WarmupMultiStepLR(optimizer, solver.STEPS, solver.GAMMA, **warmup)
+
+
+@SCHEDULERS.register("steps")
+def _steps(cfg: Config, optimizer: Optimizer) -> LRScheduler:
+    return WarmupMultiStepLR(optimizer, cfg.SOLVER.STEPS, cfg.SOLVER.GAMMA, **_warmup(cfg))
+
+
+@SCHEDULERS.register("cosine")
+def _cosine(cfg: Config, optimizer: Optimizer) -> LRScheduler:
+    return WarmupCosineLR(optimizer, cfg.SOLVER.MAX_ITER, **_warmup(cfg))
+
+
+def make_lr_scheduler(cfg: Config, optimizer: Optimizer) -> Any:
+    """The scheduler that `SOLVER.DECAY` names. The config is settled first if it has no length."""
+    if not cfg.SOLVER.MAX_ITER and cfg.SOLVER.DECAY != "steps":
+        cfg = settle(cfg)
+    return SCHEDULERS[cfg.SOLVER.DECAY](cfg, optimizer)

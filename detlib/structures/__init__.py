@@ -1,6 +1,6 @@
 """Padded batches for the model, and per-image objects for the library's users."""
 
-from detlib.structures.batch import Detections, Images, Rois, Targets
+from detlib.structures.batch import Detections, Images, Rois, RoiTargets, Targets
 from detlib.structures.bounding_box import BoxList
 from detlib.structures.boxlist_ops import boxlist_iou, boxlist_nms, cat_boxlist, remove_small_boxes
 from detlib.structures.image_list import ImageList, to_image_list
@@ -16,6 +16,7 @@ __all__ = [
     "Images",
     "Keypoints",
     "PersonKeypoints",
+    "RoiTargets",
     "Rois",
     "SegmentationMask",
     "Targets",

@@ -17,6 +17,12 @@ class Targets(NamedTuple):
     edges: Tensor  # [E, 5]: all objects' outlines, as `ops.rasterize` describes
     edge_ranges: Tensor  # [B, G, 2]: each object's rows of `edges`; empty if it has no mask
     keypoints: Tensor  # [B, G, K, 3]: x, y and visibility; K is 0 if there are none
+    fields: dict[str, Tensor]  # [B, G, ...]: a user's own, 0 in the padding
+    image_fields: dict[str, Tensor]  # [B, ...]
+
+
+# The last two may be left out. TorchScript refuses an empty dict as a default in the class itself.
+Targets.__new__.__defaults__ = ({}, {})
 
 
 class Rois(NamedTuple):
@@ -27,6 +33,17 @@ class Rois(NamedTuple):
     valid: Tensor  # [N]
 
 
+class RoiTargets(NamedTuple):
+    """For each of N ROIs, what `Targets` says of the object that it was matched to."""
+
+    boxes: Tensor  # [N, 4]
+    labels: Tensor  # [N]
+    edges: Tensor  # [E, 5]
+    edge_ranges: Tensor  # [N, 2]
+    keypoints: Tensor  # [N, K, 3]
+    fields: dict[str, Tensor]  # [N, ...]: the object's fields, and those of its image
+
+
 class Detections(NamedTuple):
     """Each image's detections, best first, then padding."""
 
@@ -35,5 +52,7 @@ class Detections(NamedTuple):
     labels: Tensor  # [B, D]
     valid: Tensor  # [B, D]
     finite: Tensor  # []: false if the network produced NaN or infinity on the way
-    masks: Tensor | None  # [B, D, M, M]: probabilities within the box
-    keypoints: Tensor | None  # [B, D, K, 3]: x, y and logit
+    masks: Tensor | None = None  # [B, D, M, M]: probabilities within the box
+    keypoints: Tensor | None = None  # [B, D, K, 3]: x, y and logit
+    fields: dict[str, Tensor] | None = None  # [B, D, ...]: a user's own
+    image_fields: dict[str, Tensor] | None = None  # [B, ...]

@@ -25,6 +25,7 @@ class BoxList:
 
     `mode` is "xyxy" or "xywh". A field has one entry for each box. Fields with a geometry of
     their own, such as masks, follow the boxes through `resize`, `transpose` and `crop`.
+    `image_fields` holds tensors that describe the whole image, and that no transform changes.
     """
 
     def __init__(self, bbox: Any, image_size: Sequence[int], mode: str = "xyxy") -> None:
@@ -37,6 +38,7 @@ class BoxList:
         self.size = (image_size[0], image_size[1])
         self.mode = mode
         self.extra_fields: dict[str, Any] = {}
+        self.image_fields: dict[str, Tensor] = {}
 
     def add_field(self, field: str, field_data: Any) -> None:
         self.extra_fields[field] = field_data
@@ -54,6 +56,7 @@ class BoxList:
         self, fields: str | Sequence[str], skip_missing: bool = False
     ) -> "BoxList":
         copy = BoxList(self.bbox, self.size, self.mode)
+        copy.image_fields = dict(self.image_fields)
         for field in [fields] if isinstance(fields, str) else fields:
             if self.has_field(field) or not skip_missing:
                 copy.add_field(field, self.get_field(field))
@@ -131,4 +134,5 @@ class BoxList:
     ) -> "BoxList":
         derived = BoxList(boxes, size, mode)
         derived.extra_fields = {name: change(field) for name, field in self.extra_fields.items()}
+        derived.image_fields = dict(self.image_fields)
         return derived

@@ -46,6 +46,7 @@ def cat_boxlist(bboxes: Sequence[BoxList]) -> BoxList:
             f"BoxLists must have one size, mode and set of fields to be joined: {bboxes}."
         )
     joined = BoxList(torch.cat([boxes.bbox for boxes in bboxes]), first.size, first.mode)
+    joined.image_fields = dict(first.image_fields)
     for field in first.fields():
         joined.add_field(field, _cat([boxes.get_field(field) for boxes in bboxes]))
     return joined

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from detlib.errors import DetlibError, NonFiniteError
 from detlib.structures.batch import Detections, Images, Targets
@@ -15,6 +16,7 @@ from detlib.structures.segmentation_mask import SegmentationMask
 # time follows the real counts, not these.
 _OBJECT_CAPACITY = 128
 _EDGE_CAPACITY_PER_IMAGE = 8192
+_BUILT_IN_FIELDS = ("labels", "masks", "keypoints")
 
 
 def pack_images(images: ImageList) -> Images:
@@ -51,7 +53,42 @@ def pack_targets(targets: Sequence[BoxList], bucketed: bool = False) -> Targets:
             num_edges += len(masks.edges)
     rows = _capacity(num_edges, _EDGE_CAPACITY_PER_IMAGE * len(targets)) if bucketed else num_edges
     edges = torch.cat([*outlines, torch.zeros(max(1, rows) - num_edges, 5)])
-    return Targets(boxes, labels, labels > 0, edges, ranges, keypoints)
+    fields, image_fields = _pack_fields(targets, slots), _pack_image_fields(targets)
+    return Targets(boxes, labels, labels > 0, edges, ranges, keypoints, fields, image_fields)
+
+
+def _pack_fields(targets: Sequence[BoxList], slots: int) -> dict[str, Tensor]:
+    """A user's own fields that are tensors, with a row for each object of the batch.
+
+    Any other field stays behind, because a loss could not tell its padding from its values.
+    """
+    with_objects = [target for target in targets if len(target)] or targets
+    packed = {}
+    for name in sorted(set(with_objects[0].fields()) - set(_BUILT_IN_FIELDS)):
+        parts = [target.extra_fields.get(name) for target in with_objects]
+        tensors = [
+            part
+            for part, target in zip(parts, with_objects, strict=True)
+            if isinstance(part, Tensor) and part.shape[:1] == (len(target),)
+        ]
+        if len(tensors) == len(parts) and len({part.shape[1:] for part in tensors}) == 1:
+            packed[name] = tensors[0].new_zeros(len(targets), slots, *tensors[0].shape[1:])
+            for rows, target in zip(packed[name], targets, strict=True):
+                if len(target):
+                    rows[: len(target)] = target.get_field(name)
+    return packed
+
+
+def _pack_image_fields(targets: Sequence[BoxList]) -> dict[str, Tensor]:
+    names = sorted({name for target in targets for name in target.image_fields})
+    packed = {}
+    for name in names:
+        parts = [target.image_fields.get(name) for target in targets]
+        tensors = [torch.as_tensor(part) for part in parts if part is not None]
+        if len(tensors) < len(targets) or len({part.shape for part in tensors}) > 1:
+            raise DetlibError(f"The image field {name!r} needs one shape, on every image.")
+        packed[name] = torch.stack(tensors)
+    return packed
 
 
 def masks_of(target: BoxList) -> SegmentationMask:
@@ -90,5 +127,9 @@ def unpack_detections(detections: Detections, sizes: Sequence[Sequence[int]]) ->
             )
             keypoints.add_field("logits", found[..., 2])
             result.add_field("keypoints", keypoints)
+        for name, values in (detections.fields or {}).items():
+            result.add_field(name, values[image, order])
+        for name, values in (detections.image_fields or {}).items():
+            result.image_fields[name] = values[image]
         results.append(result)
     return results

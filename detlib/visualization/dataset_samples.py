@@ -1,7 +1,7 @@
 """Pictures of a dataset's items."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -10,7 +10,6 @@ from torchvision.transforms.v2.functional import to_pil_image
 from torchvision.utils import make_grid
 
 from detlib.data.images import to_tensor
-from detlib.inference.result import Prediction
 from detlib.ops import force_kernels, rasterize
 from detlib.structures import BoxList
 from detlib.structures.packing import masks_of
@@ -25,7 +24,15 @@ def spread(count: int, most: int) -> list[int]:
     return np.linspace(0, count, min(count, most), endpoint=False).astype(int).tolist()
 
 
-def labelled_picture(dataset: Any, index: int, found: Prediction | None = None) -> Image.Image:
+class Drawable(Protocol):
+    """Such as a `Prediction`."""
+
+    def resized(self, size: tuple[int, int]) -> "Drawable": ...
+
+    def draw(self, image: Image.Image) -> Image.Image: ...
+
+
+def labelled_picture(dataset: Any, index: int, found: Drawable | None = None) -> Image.Image:
     """An item with its labels and, to the right of that, with what was `found`."""
     image, target = dataset[index][:2]
     pixels = to_tensor(image)

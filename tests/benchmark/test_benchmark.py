@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from detlib.benchmark import contender, stage_clock
+from detlib.benchmark import contender, gpu_profile
 from detlib.benchmark.verdict import verdict
 from detlib.cli import main
 from detlib.data import annotated_dataset
@@ -166,15 +166,15 @@ def test_verdicts(rows, facts, expected):
 
 
 def test_kernels_are_charged_to_their_stage():
-    marks = [stage_clock.Span("heads", 5000, 9000), stage_clock.Span("backbone", 0, 5000)]
+    marks = [gpu_profile.Span("heads", 5000, 9000), gpu_profile.Span("backbone", 0, 5000)]
     kernels = [
-        stage_clock.Span("sm90_xmma_fprop_implicit_gemm_bf16", 1000, 3000),
-        stage_clock.Span("elementwise_kernel", 2000, 4000),
-        stage_clock.Span("ampere_sgemm_128x64_nn", 6000, 7000),
+        gpu_profile.Span("sm90_xmma_fprop_implicit_gemm_bf16", 1000, 3000),
+        gpu_profile.Span("elementwise_kernel", 2000, 4000),
+        gpu_profile.Span("ampere_sgemm_128x64_nn", 6000, 7000),
     ]
-    assert stage_clock.kernel_ms_by_stage(marks, kernels) == {"backbone": 4, "heads": 1}
-    assert stage_clock.busy_ms(kernels) == 4
-    assert stage_clock.tensor_core_share(kernels) == 0.5
+    assert gpu_profile.kernel_ms_by_stage(marks, kernels) == {"backbone": 4, "heads": 1}
+    assert gpu_profile.busy_ms(kernels) == 4
+    assert gpu_profile.tensor_core_share(kernels) == 0.5
 
 
 def test_a_bad_baseline_is_refused_before_anything_is_timed(shapes, capsys):
@@ -192,6 +192,6 @@ def test_the_other_families_have_a_peer_too(shapes, tmp_path, name):
     values |= {"TEST.DETECTIONS_PER_IMG": 5}  # below the limit, the +1 in our IoU changes the count
     assert benchmark(shapes, *QUICK, "--peer", "torchvision", values=values) == 0
     ours, peer, ours_inferring, peer_inferring = read_json("b.json")["rows"]
-    assert ours["box_rois"] == peer.get("box_rois", 0)
+    assert ours.get("box_rois", 0) == peer.get("box_rois", 0)
     assert 0.3 < ours["loss"] / peer["loss"] < 3  # the two weigh their box losses differently
     assert ours_inferring["detections"] == peer_inferring["detections"] > 0

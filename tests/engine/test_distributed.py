@@ -1,4 +1,4 @@
-"""Several processes under torchrun, on this machine's loopback. Field faults M1 to M5."""
+"""Several processes under torchrun, on this machine's loopback."""
 
 import os
 import shutil
@@ -58,7 +58,7 @@ def train(data, values, **options):
 
 @pytest.mark.parametrize(("dtype", "launcher"), [("float32", "run"), ("half", "launch")])
 def test_two_ranks_equal_one_process_accumulating(shapes, tmp_path, dtype, launcher):
-    """Most images have no objects, so in many steps one rank has no positive sample (M1)."""
+    """Most images have no objects, so in many steps one rank has no positive sample."""
     data = edited(shapes, tmp_path, lambda d: d.update(annotations=d["annotations"][:12]))
     values = {
         "DTYPE": dtype,
@@ -79,7 +79,7 @@ def test_two_ranks_equal_one_process_accumulating(shapes, tmp_path, dtype, launc
 
 
 @pytest.mark.parametrize("images", [1, 11])
-def test_m2_each_image_is_scored_once(shapes, checkpoint, tmp_path, images):
+def test_each_image_is_scored_once(shapes, checkpoint, tmp_path, images):
     def edit(data):
         data["images"] = data["images"][:images]
         data["annotations"] = [row for row in data["annotations"] if row["image_id"] <= images]
@@ -97,7 +97,7 @@ def test_m2_each_image_is_scored_once(shapes, checkpoint, tmp_path, images):
     assert len(set(ids[0])) == images
 
 
-def test_m1_one_failing_rank_stops_all_with_progress_saved(shapes, tmp_path):
+def test_one_failing_rank_stops_all_with_progress_saved(shapes, tmp_path):
     data = shutil.copytree(shapes.parent, tmp_path / "data")
     image = data / "train" / "0002.png"
     image.write_bytes(image.read_bytes()[:2000])
@@ -107,7 +107,7 @@ def test_m1_one_failing_rank_stops_all_with_progress_saved(shapes, tmp_path):
     assert len(list(Path("two").glob("model_0*.pth"))) == 1
 
 
-def test_m3_results_are_on_disk_before_scoring_which_may_outlast_the_collectives_timeout(
+def test_results_are_on_disk_before_scoring_which_may_outlast_the_collectives_timeout(
     shapes, tmp_path
 ):
     (tmp_path / "slow.py").write_text(f"""
@@ -132,7 +132,7 @@ assert "segm" in scores["train"]
     assert result.returncode == 0, result.stderr
 
 
-def test_m5_training_goes_on_after_a_validation_that_finds_nothing(cfg):
+def test_training_goes_on_after_a_validation_that_finds_nothing(cfg):
     scores = engine.train(
         changed(cfg, {"SOLVER.TEST_PERIOD": 2, "MODEL.ROI_HEADS.SCORE_THRESH": 1})
     )
@@ -180,7 +180,7 @@ def test_with_graphs_each_bucket_is_reduced_once_a_step_after_it_fills(
     def run():
         step, _ = make_step(cfg, passes=passes)
         for batch in batches:
-            step([batch] * passes)
+            step.run([batch] * passes)
         assert step.gradients.replays > 0
         return step.model.state_dict()
 
@@ -202,7 +202,7 @@ def test_reduction_starts_during_backward(cfg, one_rank, monkeypatch):
     step.model.backbone.body.stem.conv1.weight.register_hook(
         lambda _: started.append(len(step.reducer._work))
     )
-    step(two_shapes(cfg)[:1])
+    step.run(two_shapes(cfg)[:1])
     assert started[0] >= len(step.reducer._buckets) - 1 > 2
 
 
@@ -214,3 +214,35 @@ def test_nccl_with_graphs_through_the_script(shapes):
     assert "without CUDA graphs" not in result.stdout
     rows = logged_rows("two")
     assert rows[-1]["loss"] < rows[0]["loss"]
+
+
+def test_batch_norms_use_the_images_of_all_ranks_and_any_rank_can_stop_the_run(shapes, tmp_path):
+    values = {"MODEL.BACKBONE.NORM": "batch", "DTYPE": "torchscript"}
+    (tmp_path / "norms.py").write_text(f"""
+import torch
+from detlib import distributed, engine
+from detlib.modeling.norms import BatchNorm2d
+
+class Check(engine.Hook):
+    def after_step(self, run):
+        means = distributed.all_gather(run.model.backbone.body.layer2[0].bn1.running_mean)
+        assert means[0].any() and means[0].equal(means[1])
+        if run.iteration == 3 and not run.is_main:
+            run.stop()
+
+with distributed.launched(torch.device("cpu")):
+    engine.train(engine.load_config("demo_shapes.yaml", {tiny_arguments(shapes, "two", values)}),
+                 skip_test=True, hooks=[Check()])
+    torch.manual_seed(0)
+    whole, weights = (torch.randn(3, 4, 5, 5).add(9).requires_grad_() for _ in range(2))
+    rows = slice(0, 1) if distributed.is_main_process() else slice(1, 3)
+    ours, theirs = BatchNorm2d(4), torch.nn.BatchNorm2d(4)
+    ours.synchronised = True
+    actual = torch.autograd.grad((ours(whole[rows]) * weights[rows]).sum(), whole)[0][rows]
+    expected = torch.autograd.grad((theirs(whole) * weights).sum(), whole)[0][rows]
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+""")
+    result = torchrun(tmp_path / "norms.py")
+    assert result.returncode == 0, result.stderr
+    assert saved("two")["iteration"] == 3

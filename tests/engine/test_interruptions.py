@@ -139,9 +139,9 @@ def test_a_failed_write_leaves_the_last_checkpoint_whole(shapes, start):
     "fail", [lambda: torch.empty(2**50), lambda: bytearray(2**50)], ids=["torch", "python"]
 )
 def test_running_out_of_memory_saves_and_names_the_setting(shapes, monkeypatch, capsys, fail):
-    step, calls = TrainStep.__call__, iter(range(3))
+    step, calls = TrainStep.run, iter(range(3))
     monkeypatch.setattr(
-        TrainStep, "__call__", lambda *given: fail() if next(calls) == 2 else step(*given)
+        TrainStep, "run", lambda *given: fail() if next(calls) == 2 else step(*given)
     )
     assert run(*command(shapes, "run")) == 1
     assert "raise SOLVER.ACCUMULATE_STEPS" in capsys.readouterr().err

@@ -5,6 +5,7 @@ import statistics
 import pytest
 
 from detlib import engine
+from tools.gpu_check.training import PENN_FUDAN_RECIPE
 
 from helpers import DEVICE, logged_rows, needs_gpu, pairs
 
@@ -13,6 +14,7 @@ def stock(values):
     return engine.load_config("e2e_mask_rcnn_R_50_FPN_1x.yaml", pairs(values))
 
 
+@pytest.mark.accuracy
 def test_the_loss_falls_on_coco_images(reference, tmp_path):
     data = str(reference / "data" / "coco_sample" / "instances.json")
     values = {"DATASETS.TRAIN": data, "DATASETS.TEST": data, "SOLVER.IMS_PER_BATCH": 2}
@@ -32,20 +34,12 @@ def test_the_loss_falls_on_coco_images(reference, tmp_path):
 
 def penn_fudan(reference, values):
     folder = reference / "data" / "pennfudan"
-    recipe = {
-        "DATASETS.TRAIN": str(folder / "train.json"),
-        "DATASETS.TEST": str(folder / "val.json"),
-        "SOLVER.IMS_PER_BATCH": 4,
-        "SOLVER.MAX_ITER": 1000,
-        "SOLVER.BASE_LR": 0.01,
-        "SOLVER.STEPS": (700, 900),
-        "SOLVER.WARMUP_ITERS": 200,
-        "SOLVER.WARMUP_FACTOR": 0.001,
-    }
-    return engine.train(stock(recipe | values))["val"]
+    data = {"DATASETS.TRAIN": folder / "train.json", "DATASETS.TEST": folder / "val.json"}
+    return engine.train(stock(PENN_FUDAN_RECIPE | data | values))["val"]
 
 
 @needs_gpu
+@pytest.mark.accuracy
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_penn_fudan_reaches_upstreams_accuracy(reference, dtype):
     runs = [
@@ -56,9 +50,20 @@ def test_penn_fudan_reaches_upstreams_accuracy(reference, dtype):
 
 
 @needs_gpu
+@pytest.mark.accuracy
 def test_the_fine_tuning_config_beats_the_plain_recipe_on_penn_fudan(reference):
     folder = reference / "data" / "pennfudan"
     values = {"DATASETS.TRAIN": folder / "train.json", "DATASETS.TEST": folder / "val.json"}
     scores = engine.train(engine.load_config("finetune.yaml", pairs(values)))["val"]
     assert scores["bbox"]["AP"] >= 0.72
     assert scores["segm"]["AP"] >= 0.69
+
+
+@needs_gpu
+@pytest.mark.accuracy
+def test_half_is_as_accurate_as_float16_on_penn_fudan(reference):
+    half, mixed = (
+        penn_fudan(reference, {"DTYPE": n, "OUTPUT_DIR": n}) for n in ("half", "float16")
+    )
+    for task in ("bbox", "segm"):
+        assert half[task]["AP"] >= mixed[task]["AP"] - 0.02

@@ -98,7 +98,8 @@ def test_accumulating_averages_the_parts_gradients(cfg):
                 torch.manual_seed(0)
                 yield part
 
-        TrainStep(cfg, strategy.prepare(model, optimizer), strategy, len(parts))(seeded())
+        split = changed(cfg, {"SOLVER.ACCUMULATE_STEPS": len(parts)})
+        TrainStep(split, strategy.prepare(model, optimizer), strategy).run(seeded())
         return model.rpn.head.conv.weight.detach() - before
 
     cfg = changed(cfg, {"SOLVER.CLIP_GRAD_NORM": 0, "SOLVER.BASE_LR": 1})

@@ -38,7 +38,8 @@ def test_tensorboard_gets_losses_scores_by_class_and_pictures(cfg):
 
 def test_the_best_checkpoint_survives_worse_scores_and_a_restart(cfg, monkeypatch):
     cfg = changed(cfg, {"SOLVER.TEST_PERIOD": 2, "SOLVER.CHECKPOINT_PERIOD": 2})
-    scripted_scores(monkeypatch, [0.1, 0.5, 0.2, 0.3, 0.4, 0.6])
+    # A resumed run validates the step that it resumes at once more.
+    scripted_scores(monkeypatch, [0.1, 0.5, 0.2, 0.2, 0.3, 0.4, 0.4, 0.6])
     folder = train(cfg, {"SOLVER.MAX_ITER": 6})
     train(cfg, {"SOLVER.MAX_ITER": 10})
     assert_identical(saved(folder, "model_best")["model"], saved(folder, "model_0000004")["model"])

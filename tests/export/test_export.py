@@ -1,4 +1,4 @@
-"""Field faults X1 to X4, and the export's own check."""
+"""Exported files, and the export's own check of them."""
 
 import json
 import subprocess

@@ -29,7 +29,7 @@ def test_replayed_steps_equal_eager_steps(cfg, graphs, dtype, passes):
         values = []
         for iteration, batch in enumerate(batches):
             scheduler.seek(iteration)
-            values.append(step([batch] * passes))
+            values.append(step.run([batch] * passes))
         runs[enabled] = torch.stack(values), step.model.state_dict(), step.strategy.metrics()
         assert step.gradients.replays == (10 * passes - 6) * enabled
         assert step.update.replays == 7 * enabled
@@ -49,7 +49,7 @@ def test_adamw_and_validation_between_replays(cfg, graphs):
         detect, seen = inference_step(cfg, step.model, step.strategy), []
         for iteration, batch in enumerate(batches):
             scheduler.seek(iteration)
-            seen.append(step([batch]))
+            seen.append(step.run([batch]))
             with evaluating(step.model):
                 seen.append(detect(batches[0][0]).scores[:, 0])
         assert [step.gradients.replays, step.update.replays, detect.replays] == [5 * enabled] * 3
@@ -61,7 +61,9 @@ def test_adamw_and_validation_between_replays(cfg, graphs):
 def test_each_replay_draws_fresh_samples(cfg, graphs):
     step, _ = make_step(changed(cfg, {"SOLVER.BASE_LR": 0}))
     batch = training_batches(cfg, 1, DEVICE, bucketed=True)
-    objectness = [step(batch)[step.names.index("loss_objectness")].item() for _ in range(7)]
+    objectness = [
+        step.run(batch)[step.loss_names.index("loss_objectness")].item() for _ in range(7)
+    ]
     assert step.gradients.replays == 4
     assert len(set(objectness)) == 7
 
@@ -89,7 +91,7 @@ def test_the_count_read_is_the_only_host_sync(cfg, monkeypatch, dtype):
     if not step.strategy.capturable:
         pytest.skip("this backend reads its overflow flag on the host")
     with ops.force_kernels(True), FindWaits() as training:
-        step(batch)
+        step.run(batch)
     assert [place.rpartition("/")[2].partition(":")[0] for place in training.places] == [
         "staged.py"
     ]
@@ -147,7 +149,7 @@ def test_a_module_that_cannot_be_captured_runs_eagerly_with_one_line(cfg, graphs
     step.model.backbone.register_forward_hook(lambda *call: print(call[2][0].sum().item()))
     batch = training_batches(cfg, 1, DEVICE, bucketed=True)
     with caplog.at_level(logging.WARNING):
-        assert all(step(batch).isfinite().all() for _ in range(6))
+        assert all(step.run(batch).isfinite().all() for _ in range(6))
     (message,) = caplog.messages
     assert "without CUDA graphs" in message
     assert "test_graphs.py" in message

@@ -149,7 +149,7 @@ def test_the_detectors_steps_keep_no_tensor_so_no_graph_is_captured_twice(cfg, g
     cfg = changed(cfg, {"DATALOADER.ASPECT_RATIO_GROUPING": False, "SOLVER.OPTIMIZER": "AdamW"})
     step, batches = make_step(cfg)[0], two_shapes(cfg)
     for batch in batches[0:8:2] + batches[1:8:2]:
-        step([batch])
+        step.run([batch])
     assert step.gradients.replays == 2
     assert caplog.messages == []
 

@@ -91,14 +91,16 @@ def test_own_parts_train_under_every_strategy(cfg, name):
     engine.train(changed(cfg, OWN | {"DTYPE": name, "SOLVER.MAX_ITER": 14}))
     rows = logged_rows(cfg.OUTPUT_DIR)
     assert rows[-1]["loss"] < rows[0]["loss"]
-    assert saved(cfg.OUTPUT_DIR)["model"]["backbone.stages.0.1.num_batches_tracked"] == 14
+    final = saved(cfg.OUTPUT_DIR)
+    updates = 14 - final["precision"]["skipped_steps"]
+    assert final["model"]["backbone.stages.0.1.num_batches_tracked"] == updates
 
 
 def test_own_parts_get_graphs_and_capture_leaves_their_statistics_alone(cfg, graphs):
     step, _ = make_step(changed(cfg, OWN))
     batch = training_batches(cfg, 1, DEVICE, bucketed=True)
     for _ in range(5):
-        step(batch)
+        step.run(batch)
     assert step.gradients.replays == 2
     assert step.model.backbone.stages[0][1].num_batches_tracked == 5
 

@@ -84,7 +84,7 @@ def test_graphs_replay_what_the_references_compute(family, graphs):
     for kernels in (True, False):
         with ops.force_kernels(kernels):
             step, _ = make_step(family)
-            values = torch.stack([step([batch]) for batch in batches])
+            values = torch.stack([step.run([batch]) for batch in batches])
             detect = inference_step(family, step.model.eval(), step.strategy)
             results.append((values, [detect(images).scores for images, _ in batches]))
         escapes = any(family.MODEL.RESNETS.STAGE_WITH_DCN) and escaping_ops()

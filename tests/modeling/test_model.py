@@ -3,9 +3,9 @@ import torch
 
 from detlib.errors import DetlibError
 from detlib.modeling import build_detection_model
-from detlib.modeling.dense_heads.head import RPNHead
 from detlib.modeling.dense_heads.proposals import _best_of_each_pair
-from detlib.modeling.registry import opts_in
+from detlib.modeling.dense_heads.rpn_layers import RPNHead
+from detlib.modeling.fusion import defines_after
 from detlib.modeling.roi_heads.mask_layers import MaskPredictor
 from detlib.structures import BoxList, Images
 from detlib.utils.torchscript import script
@@ -21,10 +21,13 @@ def losses_and_gradients(model, batch):
 
 def test_the_shortcuts_give_the_dense_heads_gradients(cfg):
     model, (batch,) = build_detection_model(cfg), training_batches(cfg, 1)
-    assert model.rpn.head_takes_patches
-    assert model.roi_heads.mask.predicts_one_class
+    assert model.rpn.fused
+    assert model.roi_heads.mask.fused
     quick = losses_and_gradients(model, batch)
-    model.rpn.head_takes_patches = model.roi_heads.mask.predicts_one_class = False
+    for layer in (model.rpn.head.cls_logits, model.roi_heads.mask.predictor):
+        layer.register_forward_hook(lambda *_: None)
+    assert not model.rpn.fused
+    assert not model.roi_heads.mask.fused
     torch.testing.assert_close(quick, losses_and_gradients(model, batch), rtol=1e-3, atol=1e-5)
 
 
@@ -32,8 +35,8 @@ def test_the_shortcuts_give_the_dense_heads_gradients(cfg):
     ("base", "method"), [(RPNHead, "forward_patches"), (MaskPredictor, "forward_class")]
 )
 def test_a_subclass_with_its_own_forward_runs_densely(base, method):
-    assert opts_in(object.__new__(type("Same", (base,), {})), method)
-    assert not opts_in(object.__new__(type("Own", (base,), {"forward": None})), method)
+    assert defines_after(type("Same", (base,), {}), method, "forward")
+    assert not defines_after(type("Own", (base,), {"forward": None}), method, "forward")
 
 
 def test_padding_the_mask_rois_changes_nothing(cfg):

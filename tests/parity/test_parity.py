@@ -166,8 +166,8 @@ def test_five_sgd_steps(reference, start, tmp_path):
 
     for wanted in expected["steps"]:
         assert float(optimizer.param_groups[0]["lr"]) == pytest.approx(wanted["lr"])
-        values = step([map_tensors(lambda x: x.to(DEVICE), batch)]).tolist()
-        losses = {k: v for k, v in zip(step.names, values, strict=True) if k.startswith("loss")}
+        values = step.run([map_tensors(lambda x: x.to(DEVICE), batch)]).tolist()
+        losses = dict(zip(step.loss_names, values, strict=False))
         assert losses == pytest.approx(wanted["losses"], rel=1e-3)
         scheduler.step()
     moved = {

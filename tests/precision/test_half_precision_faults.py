@@ -20,7 +20,7 @@ every_strategy = pytest.mark.parametrize("name", precision.names())
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-def test_p1_large_boxes_suppress_each_other(dtype):
+def test_large_boxes_suppress_each_other(dtype):
     boxes = torch.tensor([[[0, 0, 300, 300], [2, 2, 302, 302]]], dtype=dtype)
     assert ops.box_area(boxes)[0, 0] == 301**2
     assert ops.box_iou(boxes[0], boxes[0])[0, 1] == pytest.approx(0.974, abs=1e-3)
@@ -28,7 +28,7 @@ def test_p1_large_boxes_suppress_each_other(dtype):
 
 
 @pytest.mark.parametrize("kernel", [False, True])
-def test_p2_nms_by_class_equals_a_plain_loop_for_many_classes_on_huge_images(kernel):
+def test_nms_by_class_equals_a_plain_loop_for_many_classes_on_huge_images(kernel):
     boxes, labels = (
         random_boxes(300, extent=4, largest=9) + 20_000,
         torch.randint(1180, 1200, (300,)),
@@ -44,7 +44,7 @@ def test_p2_nms_by_class_equals_a_plain_loop_for_many_classes_on_huge_images(ker
 
 
 @every_strategy
-def test_p3_anchors_are_bit_identical_and_boxes_float32(cfg, name):
+def test_anchors_are_bit_identical_and_boxes_float32(cfg, name):
     features = [torch.zeros(1, 1, 1, 1400 // stride) for stride in (4, 8, 16, 32, 64)]
     model, strategy = build_detection_model(cfg).eval(), precision.build(name, "cpu")
     expected = model.rpn.anchor_generator(features)
@@ -60,7 +60,7 @@ def test_p3_anchors_are_bit_identical_and_boxes_float32(cfg, name):
 
 
 @torch.no_grad()
-def test_p4_confident_scores_stay_apart_and_ties_keep_to_the_limit(cfg):
+def test_confident_scores_stay_apart_and_ties_keep_to_the_limit(cfg):
     model, image = build_detection_model(cfg).eval().bfloat16(), torch.rand(3, 96, 96)
     scores = model.roi_heads.box.predictor.cls_score
     scores.weight.zero_()
@@ -75,7 +75,7 @@ def test_p4_confident_scores_stay_apart_and_ties_keep_to_the_limit(cfg):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-def test_p5_extreme_frozen_statistics(dtype):
+def test_extreme_frozen_statistics(dtype):
     conv, norm = Conv2d(2, 2, 1, bias=False), FrozenBatchNorm2d(2)
     conv.weight.data.copy_(torch.tensor([1e-4, 0, 0, 300]).view(2, 2, 1, 1))
     norm.running_var.copy_(torch.tensor([1e-8, 1e5]))
@@ -83,14 +83,17 @@ def test_p5_extreme_frozen_statistics(dtype):
     expected = norm(conv(x))
     conv.to(dtype), norm.to(dtype)
     assert_identical(norm.running_var, torch.tensor([1e-8, 1e5]))
-    for output in (conv(x.to(dtype), norm.statistics()), norm(conv(x.to(dtype)))):
+    for output in (
+        conv(x.to(dtype), *conv.folded(norm.statistics(), dtype)),
+        norm(conv(x.to(dtype))),
+    ):
         torch.testing.assert_close(output, expected.to(dtype), rtol=1e-2, atol=0)
 
 
 @pytest.mark.parametrize(
     ("dtype", "kernel"), [(torch.float16, False), (torch.bfloat16, False), (torch.float16, True)]
 )
-def test_p6_overlapping_rois_sum_their_gradients_in_float32(dtype, kernel):
+def test_overlapping_rois_sum_their_gradients_in_float32(dtype, kernel):
     feature = torch.ones(1, 1, 1, 1, dtype=dtype, device=DEVICE, requires_grad=True)
     boxes = torch.zeros(128 if kernel else 512, 4, device=DEVICE)
     with ops.force_kernels(kernel):
@@ -102,7 +105,7 @@ def test_p6_overlapping_rois_sum_their_gradients_in_float32(dtype, kernel):
 
 @pytest.mark.parametrize("name", ["float32", "float16"])
 @pytest.mark.parametrize("lasting", [False, True])
-def test_p7_a_lone_overflow_is_skipped_and_a_run_of_them_stops(cfg, monkeypatch, name, lasting):
+def test_a_lone_overflow_is_skipped_and_a_run_of_them_stops(cfg, monkeypatch, name, lasting):
     backward, calls = precision.Strategy.backward, []
 
     def overflowing(self, loss, retain_graph):
@@ -126,7 +129,7 @@ def test_p7_a_lone_overflow_is_skipped_and_a_run_of_them_stops(cfg, monkeypatch,
 
 @pytest.mark.parametrize("logit", [-100.0, 100.0])
 @pytest.mark.parametrize("dtype", HALVES)
-def test_p8_losses_are_finite_for_huge_logits(cfg, dtype, logit):
+def test_losses_are_finite_for_huge_logits(cfg, dtype, logit):
     model, (batch,) = build_detection_model(cfg), training_batches(cfg, 1)
     heads = model.roi_heads
     for layer in (
@@ -144,7 +147,7 @@ def test_p8_losses_are_finite_for_huge_logits(cfg, dtype, logit):
 
 
 @torch.no_grad()
-def test_p9_model_half_takes_ordinary_images(reference):
+def test_model_half_takes_ordinary_images(reference):
     case = Case(reference)
     cfg = case.config({"MODEL.ROI_HEADS.SCORE_THRESH": 0.5})
     model = case.model(cfg).eval()
@@ -159,7 +162,7 @@ def test_p9_model_half_takes_ordinary_images(reference):
 
 
 @every_strategy
-def test_p10_the_clipped_update_has_float32s_size(cfg, name):
+def test_the_clipped_update_has_float32s_size(cfg, name):
     values = {"SOLVER.CLIP_GRAD_NORM": 0.05, "SOLVER.BASE_LR": 1, "SOLVER.BIAS_LR_FACTOR": 1}
     cfg = changed(cfg, values | {"SOLVER.WEIGHT_DECAY": 0, "SOLVER.MOMENTUM": 0})
     model, strategy = build_detection_model(cfg), precision.build(name, "cpu")
@@ -167,7 +170,7 @@ def test_p10_the_clipped_update_has_float32s_size(cfg, name):
     step = TrainStep(cfg, strategy.prepare(model, make_optimizer(cfg, model)), strategy)
     batch, steps = training_batches(cfg, 1), 0
     while strategy.metrics()["skipped_steps"] == steps < 20:
-        step(batch)
+        step.run(batch)
         steps += 1
     moved = torch.cat([(v - before[k]).flatten() for k, v in strategy.model_state().items()])
     assert moved.norm().item() == pytest.approx(0.05, rel=1e-3)
@@ -181,7 +184,7 @@ def test_p10_the_clipped_update_has_float32s_size(cfg, name):
         "roi_heads.mask.predictor.conv5_mask",
     ],
 )
-def test_p11_overflow_at_inference_is_an_error_not_an_empty_result(checkpoint, shapes, layer):
+def test_overflow_at_inference_is_an_error_not_an_empty_result(checkpoint, shapes, layer):
     contents = torch.load(shutil.copy(checkpoint, "big.pth"))
     contents["model"][f"{layer}.weight"] *= 1e8
     torch.save(contents, "big.pth")

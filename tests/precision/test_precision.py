@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_real_data import penn_fudan
 
 from detlib import engine, precision
 from detlib.cli import main
@@ -25,7 +24,6 @@ from helpers import (
     assert_identical,
     changed,
     logged_rows,
-    needs_gpu,
     read_json,
     saved,
 )
@@ -54,7 +52,7 @@ def test_the_contract_catches_a_broken_strategy(own_registry):
     class Careless(precision.Strategy):
         dtype = torch.float16
 
-        def _update(self, max_norm):
+        def update(self, max_norm):
             self.optimizer.step()
             return torch.tensor(False)
 
@@ -107,7 +105,6 @@ def test_the_trainer_and_the_model_never_ask_which_strategy_runs():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_run_resumes_exactly_and_tests_and_predicts_in_its_own_mode(cfg, shapes, name):
-    """Field faults C1 and S1."""
     values = {
         "DTYPE": name,
         "SOLVER.MAX_ITER": 20,
@@ -137,7 +134,6 @@ def test_a_run_resumes_exactly_and_tests_and_predicts_in_its_own_mode(cfg, shape
 
 
 def test_a_run_passes_through_every_strategy(cfg, caplog):
-    """Field fault C2."""
     caplog.set_level("INFO")
     for number, name in enumerate([*NAMES, NAMES[0]], 1):
         engine.train(
@@ -179,7 +175,7 @@ def test_a_hand_written_loop_over_the_detector(cfg, name):
 
 @pytest.mark.parametrize("name", ["torchscript", "torchscript_half"])
 def test_really_scripted_with_no_optimising_for_new_sizes(cfg, name):
-    """Field fault S5: the profiling executor is what stalls, and it never runs."""
+    """The profiling executor is what stalls, and it never runs."""
     strategy = precision.build(name, "cpu")
     model = strategy.prepare(build_detection_model(cfg).eval())
     assert isinstance(model, torch.jit.ScriptModule)
@@ -228,7 +224,7 @@ def test_any_optimizer_zero_grad_and_late_loading_all_work(name):
 @pytest.mark.parametrize("package", [None, "", "raise RuntimeError('built for another torch')"])
 @pytest.mark.parametrize("name", ["apex_O1", "apex_O2"])
 def test_without_apex_amp_the_recipe_runs_on_torch(name, package, tmp_path, monkeypatch, cfg):
-    """Field fault P12: apex is absent, has no amp, or is broken."""
+    """Apex is absent, has no amp, or is broken."""
     for module in [module for module in sys.modules if module.split(".")[0] == "apex"]:
         monkeypatch.delitem(sys.modules, module)
     if package is None:
@@ -246,12 +242,3 @@ def test_without_apex_amp_the_recipe_runs_on_torch(name, package, tmp_path, monk
         "(backend torch) on the CPU: observed float16"
         in Path(cfg.OUTPUT_DIR, "log.txt").read_text()
     )
-
-
-@needs_gpu
-def test_half_is_as_accurate_as_float16_on_penn_fudan(reference):
-    half, mixed = (
-        penn_fudan(reference, {"DTYPE": n, "OUTPUT_DIR": n}) for n in ("half", "float16")
-    )
-    for task in ("bbox", "segm"):
-        assert half[task]["AP"] >= mixed[task]["AP"] - 0.02

@@ -73,18 +73,20 @@ def test_blob_names():
 @pytest.fixture
 def server(checkpoint, monkeypatch, tmp_path):
     """Serves the checkpoint on loopback at any path; `cut` in the path stops it half way."""
-    body, requests = checkpoint.read_bytes(), []
+    requests = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             requests.append(self.path)
             if "gone" in self.path:
                 return self.send_error(404)
+            body = checkpoint.read_bytes()
+            if "login" in self.path:
+                body = b"<html>Sign in</html>"
+            elif self.path.endswith(".pkl"):
+                body = pickle.dumps({"conv1_w": np.zeros(1, np.float32)}, 2)
             self.send_response(200)
             self.send_header("Content-Length", str(len(body)))
-            self.send_header(
-                "Content-Type", "text/html" if "login" in self.path else "application/octet-stream"
-            )
             self.end_headers()
             self.wfile.write(body[: len(body) // 2] if "cut" in self.path else body)
 
@@ -107,7 +109,7 @@ def test_a_url_is_downloaded_once_and_names_do_not_clash(server, checkpoint):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("cut", "closed after"), ("gone", "404"), ("login", "web page")]
+    ("name", "cause"), [("cut", "may have closed"), ("gone", "404"), ("login", "web page")]
 )
 def test_a_failed_download_leaves_no_file(server, name, cause):
     with pytest.raises(DetlibError, match=f"Cannot download .*{cause}"):
@@ -118,13 +120,11 @@ def test_a_failed_download_leaves_no_file(server, name, cause):
 def test_catalog_names_use_upstreams_cache_names(server, monkeypatch):
     for module in (download, model_catalog):
         monkeypatch.setattr(module, "DETECTRON", server[0])
-    assert download.locate_weights("catalog://ImageNetPretrained/MSRA/R-50").name == "R-50.pkl"
-    final = download.locate_weights(
-        "catalog://Caffe2Detectron/COCO/35857197/e2e_faster_rcnn_R-50-C4_1x"
-    )
-    assert final.name == server[1][-1].replace("/", "_")
+    assert read_weights("catalog://ImageNetPretrained/MSRA/R-50").path.name == "R-50.pkl"
+    final = read_weights("catalog://Caffe2Detectron/COCO/35857197/e2e_faster_rcnn_R-50-C4_1x")
+    assert final.path.name == server[1][-1].replace("/", "_")
     with pytest.raises(DetlibError, match="Did you mean ImageNetPretrained/MSRA/R-50"):
-        download.locate_weights("catalog://ImageNetPretrained/MSRA/R50")
+        read_weights("catalog://ImageNetPretrained/MSRA/R50")
 
 
 def test_an_own_model_catalog(server, cfg):

@@ -96,7 +96,7 @@ def test_image_lists():
         to_image_list([torch.ones(10, 40, 3)])
 
 
-def test_m4_encoding_masks_of_a_huge_image_takes_little_memory():
+def test_encoding_masks_of_a_huge_image_takes_little_memory():
     detections = BoxList(random_boxes(100, extent=3500, largest=300), (8000, 4000))
     detections.add_field("mask", torch.ones(100, 1, 28, 28))
     with torch.profiler.profile(profile_memory=True) as profile:

@@ -51,6 +51,7 @@ FAMILIES = {
         "MODEL.ROI_BOX_HEAD.FEATURE_EXTRACTOR": "FPNXconv1fcFeatureExtractor",
         "MODEL.ROI_BOX_HEAD.CONV_HEAD_DIM": 8,
     },
+    "batch_norm": {"MODEL.BACKBONE.NORM": "batch", "MODEL.BACKBONE.FREEZE_CONV_BODY_AT": 1},
     "deformable": {
         "MODEL.RESNETS.STAGE_WITH_DCN": (False, True, True, True),
         "MODEL.RESNETS.WITH_MODULATED_DCN": True,
@@ -62,6 +63,8 @@ FAMILIES = {
         "MODEL.FPN.USE_GN": False,
         "MODEL.FPN.USE_RELU": True,
         "MODEL.CLS_AGNOSTIC_BBOX_REG": True,
+        "MODEL.RPN.BBOX_REG_LOSS": "l1",
+        "MODEL.ROI_HEADS.BBOX_REG_LOSS": "giou",
         "MODEL.RESNETS.STAGE_WITH_DCN": (False, False, False, True),
         "MODEL.ROI_MASK_HEAD.PREDICTOR": "MaskRCNNConv1x1Predictor",
         "MODEL.ROI_MASK_HEAD.RESOLUTION": 14,

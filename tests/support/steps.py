@@ -20,7 +20,8 @@ def make_step(cfg, dtype="float32_ieee", passes=1):
     for group in optimizer.param_groups:  # as it already is on a GPU
         group["lr"] = torch.as_tensor(group["lr"], device=DEVICE)
     strategy = precision.build(dtype, DEVICE)
-    step = TrainStep(cfg, strategy.prepare(model, optimizer), strategy, passes)
+    cfg = changed(cfg, {"SOLVER.ACCUMULATE_STEPS": passes})
+    step = TrainStep(cfg, strategy.prepare(model, optimizer), strategy)
     return step, make_lr_scheduler(cfg, optimizer)
 
 

@@ -10,6 +10,7 @@ from detlib.config import Config
 from detlib.errors import DetlibError
 from detlib.modeling.backbone.fpn import FPN, P6P7, Subsampled
 from detlib.modeling.backbone.resnet import ResNet
+from detlib.modeling.backbone.simple_pyramid import SimplePyramid
 from detlib.modeling.backbone.timm_body import TimmBody
 from detlib.modeling.norms import group_norm_maker
 from detlib.modeling.registry import BACKBONES
@@ -33,20 +34,29 @@ class LastStageBackbone(nn.Module):
 
 
 class PyramidBackbone(nn.Module):
-    """A `body` with four `stage_channels`, under P2 to P6, or under RetinaNet's P3 to P7."""
+    """A `body` with `stage_channels`, under P2 to P6, or under P3 to P7 if `from_p3`."""
 
-    def __init__(self, cfg: Config, body: Any, retinanet: bool = False) -> None:
+    def __init__(self, cfg: Config, body: ResNet | TimmBody, from_p3: bool = False) -> None:
         super().__init__()
-        self.body, self.out_channels = body, cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS
-        c5_channels = body.stage_channels[-1] if cfg.MODEL.RETINANET.USE_C5 else None
-        self.fpn = FPN(
-            body.stage_channels,
-            self.out_channels,
-            P6P7(self.out_channels, c5_channels) if retinanet else Subsampled(),
-            first_stage=int(retinanet),
-            norm=group_norm_maker(cfg) if cfg.MODEL.FPN.USE_GN else None,
-            relu=cfg.MODEL.FPN.USE_RELU,
-        )
+        channels, first_stage = cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS, 1 if from_p3 else 0
+        self.body, self.out_channels = body, channels
+        simple = isinstance(body, TimmBody) and body.simple
+        top_blocks: nn.Module = Subsampled()
+        if from_p3:
+            from_c5 = cfg.MODEL.RETINANET.USE_C5 and not simple
+            top_blocks = P6P7(channels, body.stage_channels[-1] if from_c5 else None)
+        self.fpn: nn.Module
+        if simple:
+            self.fpn = SimplePyramid(body.stage_channels[-1], channels, top_blocks, first_stage)
+        else:
+            self.fpn = FPN(
+                body.stage_channels,
+                channels,
+                top_blocks,
+                first_stage=first_stage,
+                norm=group_norm_maker(cfg) if cfg.MODEL.FPN.USE_GN else None,
+                relu=cfg.MODEL.FPN.USE_RELU,
+            )
 
     def forward(self, images: Tensor) -> list[Tensor]:
         return self.fpn(self.body(images))
@@ -54,7 +64,7 @@ class PyramidBackbone(nn.Module):
 
 def _build_resnet(blocks: Sequence[int], ending: str, cfg: Config) -> nn.Module:
     if ending.startswith("FPN"):
-        return PyramidBackbone(cfg, ResNet(cfg, blocks), retinanet=ending != "FPN")
+        return PyramidBackbone(cfg, ResNet(cfg, blocks), from_p3=ending != "FPN")
     backbone = LastStageBackbone(ResNet(cfg, blocks[:3] if ending == "C4" else blocks))
     if backbone.out_channels != cfg.MODEL.RESNETS.BACKBONE_OUT_CHANNELS:
         raise DetlibError(
@@ -69,11 +79,12 @@ for _name, _blocks in _DEPTHS.items():
         BACKBONES.register(f"{_name}-{_ending}", functools.partial(_build_resnet, _blocks, _ending))
 
 
-def build_backbone(cfg: Config) -> nn.Module:
+def build_backbone(cfg: Config, from_p3: bool = False) -> Any:
+    """The module that `MODEL.BACKBONE.CONV_BODY` names, with its `out_channels`.
+
+    A timm model's name does not say which pyramid it gets, so `from_p3` does.
+    """
     name = cfg.MODEL.BACKBONE.CONV_BODY
     if name.startswith(timm_models.PREFIX):
-        body = TimmBody(
-            name.removeprefix(timm_models.PREFIX), cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT
-        )
-        return PyramidBackbone(cfg, body, cfg.MODEL.RETINANET_ON)
+        return PyramidBackbone(cfg, TimmBody(cfg), from_p3)
     return BACKBONES[name](cfg)

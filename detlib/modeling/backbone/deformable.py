@@ -5,15 +5,55 @@ import torchvision  # noqa: F401  (registers torch.ops.torchvision)
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from detlib import ops
 from detlib.modeling.layers import Conv2d, initialise
 
 
-class DFConv2d(nn.Module):
-    """A 3 x 3 convolution whose taps move, and if `modulated` are weighted, as `offset` predicts.
+class DeformableConv2d(Conv2d):
+    """Sampling positions are geometry, so it computes in float32 and returns its input's dtype."""
 
-    Sampling positions are geometry, so it computes in float32 and returns its input's dtype.
-    """
+    def forward(  # type: ignore[override]
+        self,
+        x: Tensor,
+        offsets: Tensor,
+        mask: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """With a `weight`, it stands in for the layer's own."""
+        if weight is None:
+            weight = self.weight.float()
+        if bias is None:
+            bias = weight.new_zeros([weight.size(0)])
+        if torch.jit.is_scripting():
+            y = self._deform(x.float(), offsets, mask, weight, bias)
+        else:
+            y = self._without_autocast(x.float(), offsets, mask, weight, bias)
+        return y.to(dtype=x.dtype, memory_format=torch.channels_last)
+
+    @torch.jit.unused
+    def _without_autocast(
+        self, x: Tensor, offsets: Tensor, mask: Tensor | None, weight: Tensor, bias: Tensor
+    ) -> Tensor:
+        """On a CPU, autocast would reach the matrix product inside the operator, and break it."""
+        with torch.autocast(x.device.type, enabled=False):
+            return self._deform(x, offsets, mask, weight, bias)
+
+    def _deform(
+        self, x: Tensor, offsets: Tensor, mask: Tensor | None, weight: Tensor, bias: Tensor
+    ) -> Tensor:
+        stride, padding, dilation, groups = self.layout
+        modulated = mask is not None
+        if mask is None:
+            mask = x.new_zeros([x.size(0), 1])
+        return torch.ops.torchvision.deform_conv2d(
+            x.contiguous(), weight.contiguous(), offsets.contiguous(), mask.contiguous(), bias,
+            stride, stride, padding, padding, dilation, dilation, groups, offsets.size(1) // 18,
+            modulated,
+        )  # fmt: skip
+
+
+class DFConv2d(nn.Module):
+    """A 3 x 3 convolution whose taps move, and if `modulated` are weighted, as `offset` says."""
 
     def __init__(
         self,
@@ -25,40 +65,26 @@ class DFConv2d(nn.Module):
         *,
         modulated: bool = True,
         deformable_groups: int = 1,
-        relu: bool = False,
     ) -> None:
         super().__init__()
-        taps = 9 * deformable_groups
-        offset = Conv2d(inputs, taps * (2 + modulated), 3, stride, dilation, dilation)
+        self.moves, self.modulated = 18 * deformable_groups, modulated
+        predictions = (27 if modulated else 18) * deformable_groups
+        offset = Conv2d(inputs, predictions, 3, stride, dilation, dilation)
         self.offset = initialise(offset, "uniform")
-        self.conv = Conv2d(inputs, outputs, 3, stride, dilation, dilation, groups, bias=False)
+        self.conv = DeformableConv2d(inputs, outputs, 3, stride, dilation, dilation, groups, False)
         nn.init.uniform_(self.conv.weight, -((9 * inputs) ** -0.5), (9 * inputs) ** -0.5)
-        self.modulated, self.deformable_groups, self.relu = modulated, deformable_groups, relu
 
-    def forward(self, x: Tensor, norm: list[Tensor] | None = None) -> Tensor:
-        offsets, weight = self.offset(x).float(), self.conv.weight.float()
-        bias = weight.new_zeros([weight.size(0)])
-        if norm is not None:
-            weight, bias = ops.fold_norm(weight, norm, torch.float32)
-        if torch.jit.is_scripting():
-            y = self._deform(x.float(), weight, bias, offsets)
-        else:
-            y = self._without_autocast(x.float(), weight, bias, offsets)
-        y = y.to(dtype=x.dtype, memory_format=torch.channels_last)
-        return F.relu(y) if self.relu else y
+    def folded(self, norm: list[Tensor] | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        return self.conv.folded(norm, torch.float32)
 
-    @torch.jit.unused
-    def _without_autocast(self, x: Tensor, weight: Tensor, bias: Tensor, offsets: Tensor) -> Tensor:
-        """On a CPU, autocast would reach the matrix product inside the operator, and break it."""
-        with torch.autocast(x.device.type, enabled=False):
-            return self._deform(x, weight, bias, offsets)
-
-    def _deform(self, x: Tensor, weight: Tensor, bias: Tensor, offsets: Tensor) -> Tensor:
-        stride, padding, dilation, groups = self.conv.layout
-        moves = 18 * self.deformable_groups
-        mask = offsets[:, moves:].sigmoid() if self.modulated else x.new_zeros([x.size(0), 1])
-        return torch.ops.torchvision.deform_conv2d(
-            x.contiguous(), weight.contiguous(), offsets[:, :moves].contiguous(), mask.contiguous(),
-            bias, stride, stride, padding, padding, dilation, dilation, groups,
-            self.deformable_groups, self.modulated,
-        )  # fmt: skip
+    def forward(
+        self,
+        x: Tensor,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        relu: bool = False,
+    ) -> Tensor:
+        predicted = self.offset(x).float()
+        mask = predicted[:, self.moves :].sigmoid() if self.modulated else None
+        y = self.conv(x, predicted[:, : self.moves], mask, weight, bias)
+        return F.relu(y) if relu else y

@@ -7,12 +7,17 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from detlib import ops
+from detlib.modeling.fusion import Fusing, is_untouched
 from detlib.modeling.layers import Conv2d, initialise
-from detlib.modeling.norms import ConvBlock, MakeNorm, conv_block
+from detlib.modeling.norms import MakeNorm, conv_block
 
 
 class Subsampled(nn.Module):
     """P6 as every second cell of P5."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.added_levels = 1
 
     def forward(self, c5: Tensor, p5: Tensor) -> list[Tensor]:
         return [p5[:, :, ::2, ::2].contiguous(memory_format=torch.channels_last)]
@@ -23,6 +28,7 @@ class P6P7(nn.Module):
 
     def __init__(self, channels: int, c5_channels: int | None) -> None:
         super().__init__()
+        self.added_levels = 2
         self.from_c5 = c5_channels is not None
         self.p6 = initialise(Conv2d(c5_channels or channels, channels, 3, 2, 1), "uniform")
         self.p7 = initialise(Conv2d(channels, channels, 3, 2, 1), "uniform")
@@ -32,7 +38,7 @@ class P6P7(nn.Module):
         return [p6, self.p7(F.relu(p6))]
 
 
-class FPN(nn.ModuleDict):
+class FPN(Fusing, nn.ModuleDict):
     """A level for each stage from `first_stage` on, then those that `top_blocks` adds."""
 
     def __init__(
@@ -49,24 +55,33 @@ class FPN(nn.ModuleDict):
         self.first_stage = first_stage
         for level, channels in list(enumerate(in_channels, 1))[first_stage:]:
             for name, inputs, size in (("inner", channels, 1), ("layer", out_channels, 3)):
-                block = conv_block(inputs, out_channels, size, "uniform", norm=norm, relu=relu)
-                self[f"fpn_{name}{level}"] = ConvBlock(block) if relu and norm is None else block
+                block = conv_block(inputs, out_channels, size, "uniform", norm=norm)
+                if relu:
+                    layers = list(block) if isinstance(block, nn.Sequential) else [block]
+                    block = nn.Sequential(*layers, nn.ReLU())
+                self[f"fpn_{name}{level}"] = block
         self["top_blocks"] = top_blocks
 
+    def can_fuse(self) -> bool:
+        return all(is_untouched(x, Conv2d) for name, x in self.items() if name != "top_blocks")
+
     def forward(self, stages: list[Tensor]) -> list[Tensor]:
-        # TorchScript can walk over modules but not look them up, hence the two passes.
-        laterals: list[tuple[Tensor, Tensor | None]] = []
-        for name, block in self.items():
-            if hasattr(block, "unbiased"):
-                if name.startswith("fpn_inner"):
-                    laterals.append(block.unbiased(stages[self.first_stage + len(laterals)]))  # type: ignore[operator]
         maps: list[Tensor] = []
-        for x, bias in laterals[::-1]:
+        for x, bias in self._convolve("fpn_inner", stages[self.first_stage :])[::-1]:
             maps.insert(0, ops.add_upsampled(x, bias, maps[0] if len(maps) > 0 else None))
-        outputs: list[Tensor] = []
-        for name, block in self.items():
-            if hasattr(block, "unbiased"):
-                if name.startswith("fpn_layer"):
-                    x, bias = block.unbiased(maps[len(outputs)])  # type: ignore[operator]
-                    outputs.append(ops.add_upsampled(x, bias, None))
+        outputs = [ops.add_upsampled(x, b, None) for x, b in self._convolve("fpn_layer", maps)]
         return outputs + self["top_blocks"](stages[-1], outputs[-1])
+
+    def _convolve(self, prefix: str, maps: list[Tensor]) -> list[tuple[Tensor, Tensor | None]]:
+        """Each level's block applied to its map, and any bias that is still to be added."""
+        results: list[tuple[Tensor, Tensor | None]] = []
+        for name, block in self.items():  # TorchScript can walk over modules, but not look them up.
+            if not hasattr(block, "added_levels"):
+                if name.startswith(prefix):
+                    x = maps[len(results)]
+                    if self.fused:
+                        weight, bias = block.folded(None, x.dtype)  # type: ignore[operator]
+                        results.append((block(x, weight), bias))
+                    else:
+                        results.append((block(x), None))
+        return results

@@ -9,60 +9,51 @@ from torch.nn import functional as F
 from detlib import ops
 from detlib.config import Config
 from detlib.modeling.backbone.deformable import DFConv2d
+from detlib.modeling.fusion import Fusing, is_untouched
 from detlib.modeling.layers import Conv2d, FrozenBatchNorm2d, initialise
-from detlib.modeling.norms import MakeNorm, group_norm_maker
-from detlib.registry import Registry
+from detlib.modeling.norms import MakeNorm, backbone_norm_maker, group_norm_maker
 
 
 def _conv(
-    inputs: int,
-    outputs: int,
-    size: int,
-    stride: int,
-    relu: bool,
-    dilation: int = 1,
-    groups: int = 1,
+    inputs: int, outputs: int, size: int, stride: int, dilation: int = 1, groups: int = 1
 ) -> Conv2d:
     padding = dilation * (size // 2)
-    return initialise(
-        Conv2d(inputs, outputs, size, stride, padding, dilation, groups, False, relu), "uniform"
-    )
+    conv = Conv2d(inputs, outputs, size, stride, padding, dilation, groups, bias=False)
+    return initialise(conv, "uniform")
 
 
-class Stem(nn.Module):
-    """With a frozen norm, which folds into its convolution."""
+def _folds(conv: nn.Module, norm: nn.Module) -> bool:
+    return is_untouched(conv, Conv2d, DFConv2d) and is_untouched(norm, FrozenBatchNorm2d, Folded)
 
-    fused = True
 
+class Folded(nn.Module):
+    """Stands where a frozen norm was, after it has been folded into its convolution for good."""
+
+    def statistics(self) -> list[Tensor] | None:
+        return None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x
+
+
+class Stem(Fusing):
     def __init__(self, channels: int, norm: MakeNorm = FrozenBatchNorm2d) -> None:
         super().__init__()
-        self.conv1 = _conv(3, channels, 7, 2, self.fused)
+        self.conv1 = _conv(3, channels, 7, 2)
         self.bn1: Any = norm(channels)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return ops.max_pool(self.conv1(x, self.bn1.statistics()))
-
-
-class NormedStem(Stem):
-    """With a norm that has to run by itself."""
-
-    fused = False
+    def can_fuse(self) -> bool:
+        return _folds(self.conv1, self.bn1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.max_pool(F.relu(self.bn1(self.conv1(x))))
+        if self.fused:
+            weight, bias = self.conv1.folded(self.bn1.statistics(), x.dtype)
+            return ops.max_pool(self.conv1(x, weight, bias, relu=True))
+        else:
+            return ops.max_pool(F.relu(self.bn1(self.conv1(x))))
 
 
-class Shortcut(nn.Sequential):
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The projection, and its shift for the block's last convolution to add."""
-        return self[0].unbiased(x, self[1].statistics())  # type: ignore[operator]
-
-
-class Bottleneck(nn.Module):
-    """With frozen norms, which fold into their convolutions."""
-
-    fused = True
-
+class Bottleneck(Fusing):
     def __init__(
         self,
         channels: tuple[int, int, int],
@@ -76,94 +67,107 @@ class Bottleneck(nn.Module):
     ) -> None:
         """`channels`: in, within and out. `deformable`: `DFConv2d`'s options for the 3 x 3."""
         super().__init__()
-        (inputs, width, outputs), relu = channels, self.fused
-        self.downsample = None
+        inputs, width, outputs = channels
+        self.downsample: Any = None
         if inputs != outputs or stride != 1:
-            projection = _conv(inputs, outputs, 1, stride, False), norm(outputs)
-            self.downsample = Shortcut(*projection) if self.fused else nn.Sequential(*projection)
+            self.downsample = nn.Sequential(_conv(inputs, outputs, 1, stride), norm(outputs))
         first, second = (stride, 1) if stride_in_1x1 else (1, stride)
-        self.conv1 = _conv(inputs, width, 1, first, relu)
+        self.conv1 = _conv(inputs, width, 1, first)
         self.bn1: Any = norm(width)
-        self.conv2 = (
-            DFConv2d(width, width, second, dilation, groups, relu=relu, **deformable)
-            if deformable
-            else _conv(width, width, 3, second, relu, dilation, groups)
-        )
+        self.conv2: Conv2d | DFConv2d
+        if deformable:
+            self.conv2 = DFConv2d(width, width, second, dilation, groups, **deformable)
+        else:
+            self.conv2 = _conv(width, width, 3, second, dilation, groups)
         self.bn2: Any = norm(width)
-        self.conv3 = _conv(width, outputs, 1, 1, relu)
+        self.conv3 = _conv(width, outputs, 1, 1)
         self.bn3: Any = norm(outputs)
 
+    def can_fuse(self) -> bool:
+        shortcut = self.downsample
+        if shortcut is not None:
+            if not (is_untouched(shortcut, nn.Sequential) and _folds(shortcut[0], shortcut[-1])):
+                return False
+        pairs = (self.conv1, self.bn1), (self.conv2, self.bn2), (self.conv3, self.bn3)
+        return all(_folds(conv, norm) for conv, norm in pairs)
+
     def forward(self, x: Tensor) -> Tensor:
-        y = self.conv2(self.conv1(x, self.bn1.statistics()), self.bn2.statistics())
+        if self.fused:
+            return self._fused_forward(x)
+        else:
+            y = F.relu(self.bn1(self.conv1(x)))
+            y = F.relu(self.bn2(self.conv2(y)))
+            if self.downsample is not None:
+                x = self.downsample(x)
+            return F.relu(self.bn3(self.conv3(y)) + x)
+
+    def _fused_forward(self, x: Tensor) -> Tensor:
+        """Each norm is folded into its convolution, which also adds and applies the ReLU."""
+        weight, bias = self.conv1.folded(self.bn1.statistics(), x.dtype)
+        y = self.conv1(x, weight, bias, relu=True)
+        weight, bias = self.conv2.folded(self.bn2.statistics(), x.dtype)
+        y = self.conv2(y, weight, bias, relu=True)
         shift: Tensor | None = None
         if self.downsample is not None:
-            x, shift = self.downsample(x)
-        return self.conv3(y, self.bn3.statistics(), x, shift)
-
-
-class NormedBottleneck(Bottleneck):
-    """With norms that have to run by themselves."""
-
-    fused = False
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = F.relu(self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x))))))
-        if self.downsample is not None:
-            x = self.downsample(x)
-        return F.relu(self.bn3(self.conv3(y)) + x)
-
-
-_STEMS = Registry[type[Stem]]("MODEL.RESNETS.STEM_FUNC")
-_STEMS.update(StemWithFixedBatchNorm=Stem, StemWithGN=NormedStem)
-_BLOCKS = Registry[type[Bottleneck]]("MODEL.RESNETS.TRANS_FUNC")
-_BLOCKS.update(BottleneckWithFixedBatchNorm=Bottleneck, BottleneckWithGN=NormedBottleneck)
-
-
-def _norm_for(cfg: Config, part: type[Stem | Bottleneck]) -> MakeNorm:
-    return FrozenBatchNorm2d if part.fused else group_norm_maker(cfg)
+            # cuDNN would take a pass of its own for the shortcut's bias, so conv3 adds it.
+            weight, shift = self.downsample[0].folded(self.downsample[1].statistics(), x.dtype)
+            x = self.downsample[0](x, weight)
+        weight, bias = self.conv3.folded(self.bn3.statistics(), x.dtype)
+        if bias is not None and shift is not None:
+            bias = bias + shift
+        return self.conv3(y, weight, bias, x, relu=True)
 
 
 def build_stage(
-    cfg: Config, stage: int, blocks: int, inputs: int, dilation: int = 1
+    cfg: Config, stage: int, blocks: int, inputs: int, dilation: int = 1, trained_norm: bool = False
 ) -> nn.Sequential:
     """Stage 0 to 3. Each but the first halves the resolution, unless it is dilated."""
     resnets = cfg.MODEL.RESNETS
-    block, layers = _BLOCKS[resnets.TRANS_FUNC], nn.Sequential()
-    width, outputs = (
-        resnets.NUM_GROUPS * resnets.WIDTH_PER_GROUP << stage,
-        resnets.RES2_OUT_CHANNELS << stage,
-    )
+    norm = _norm_maker(cfg, resnets.TRANS_FUNC, trained_norm)
+    width = resnets.NUM_GROUPS * resnets.WIDTH_PER_GROUP * 2**stage
+    outputs = resnets.RES2_OUT_CHANNELS * 2**stage
+    stride = 2 if stage > 0 and dilation == 1 else 1
     deformable = {
         "modulated": resnets.WITH_MODULATED_DCN,
         "deformable_groups": resnets.DEFORMABLE_GROUPS,
     }
-    for number in range(blocks):
-        layers.append(
-            block(
-                (outputs if number else inputs, width, outputs),
-                2 if stage and not number and dilation == 1 else 1,
-                dilation=dilation,
-                groups=resnets.NUM_GROUPS,
-                stride_in_1x1=resnets.STRIDE_IN_1X1,
-                norm=_norm_for(cfg, block),
-                deformable=deformable if resnets.STAGE_WITH_DCN[stage] else None,
-            )
+    layers = nn.Sequential()
+    for _ in range(blocks):
+        block = Bottleneck(
+            (inputs, width, outputs),
+            stride,
+            dilation=dilation,
+            groups=resnets.NUM_GROUPS,
+            stride_in_1x1=resnets.STRIDE_IN_1X1,
+            norm=norm,
+            deformable=deformable if resnets.STAGE_WITH_DCN[stage] else None,
         )
+        layers.append(block)
+        inputs, stride = outputs, 1
     return layers
+
+
+def _norm_maker(cfg: Config, upstream_name: str, trained: bool) -> MakeNorm:
+    """Upstream chooses group norm through the name of the stem's or the block's class."""
+    if upstream_name.endswith("WithGN"):
+        return group_norm_maker(cfg)
+    return backbone_norm_maker(cfg, trained)
 
 
 class ResNet(nn.ModuleDict):
     """A stem and stages of `blocks` bottlenecks; returns every stage's output."""
 
     def __init__(self, cfg: Config, blocks: Sequence[int]) -> None:
-        resnets = cfg.MODEL.RESNETS
-        stem = _STEMS[resnets.STEM_FUNC]
-        super().__init__({"stem": stem(resnets.STEM_OUT_CHANNELS, _norm_for(cfg, stem))})
-        self.stage_channels = [resnets.RES2_OUT_CHANNELS << stage for stage in range(len(blocks))]
+        resnets, frozen = cfg.MODEL.RESNETS, cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT
+        stem = Stem(resnets.STEM_OUT_CHANNELS, _norm_maker(cfg, resnets.STEM_FUNC, frozen == 0))
+        super().__init__({"stem": stem})
+        self.stage_channels = [resnets.RES2_OUT_CHANNELS * 2**stage for stage in range(len(blocks))]
         inputs = [resnets.STEM_OUT_CHANNELS, *self.stage_channels]
         for stage, count in enumerate(blocks):
-            self[f"layer{stage + 1}"] = build_stage(cfg, stage, count, inputs[stage])
-        for part in list(self.values())[: cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT]:
+            self[f"layer{stage + 1}"] = build_stage(
+                cfg, stage, count, inputs[stage], trained_norm=stage + 1 >= frozen
+            )
+        for part in list(self.values())[:frozen]:
             part.requires_grad_(False)
 
     def forward(self, x: Tensor) -> list[Tensor]:

@@ -26,8 +26,11 @@ class ProposalSelector(nn.Module):
     Each limit is a pair: its value in training, then in testing.
     """
 
+    stage = "proposals"
+
     def __init__(
         self,
+        coder: BoxCoder,
         *,
         pre_nms: tuple[int, int],
         post_nms: tuple[int, int],
@@ -35,14 +38,13 @@ class ProposalSelector(nn.Module):
         nms_threshold: float,
         min_size: int,
         shared_by_pairs: bool,
-        beta: float = 1 / 9,
     ) -> None:
         super().__init__()
         self.train_limits = (pre_nms[0], post_nms[0], across_levels[0])
         self.test_limits = (pre_nms[1], post_nms[1], across_levels[1])
         self.nms_threshold, self.min_size = nms_threshold, min_size
         self.shared_by_pairs = shared_by_pairs
-        self.coder = BoxCoder((1, 1, 1, 1), beta)
+        self.coder = coder
 
     def forward(self, outputs: AnchorOutputs, sizes: Tensor) -> Proposals:
         pre_nms, post_nms, limit = self.train_limits if self.training else self.test_limits

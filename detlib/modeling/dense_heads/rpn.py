@@ -1,32 +1,51 @@
 """The region proposal network."""
 
+from typing import Any
+
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from detlib import ops
+from detlib.config import Config
+from detlib.modeling.box_coder import BoxCoder
+from detlib.modeling.dense_heads import rpn_layers  # noqa: F401  (registers the built-in head)
 from detlib.modeling.dense_heads.anchors import AnchorGenerator
 from detlib.modeling.dense_heads.outputs import AnchorOutputs, anchor_outputs
 from detlib.modeling.dense_heads.proposals import Proposals, ProposalSelector
-from detlib.modeling.registry import opts_in
+from detlib.modeling.fusion import Fusing, has_shortcut
+from detlib.modeling.registry import PROPOSAL_HEADS, RPN_HEADS
 from detlib.modeling.sampler import Sampler
 from detlib.modeling.selection import Candidates
 from detlib.structures import Targets
 
 
-class RPN(nn.Module):
-    def __init__(
-        self,
-        anchor_generator: AnchorGenerator,
-        head: nn.Module,
-        selector: ProposalSelector,
-        sampler: Sampler,
-        straddle: int,
-    ) -> None:
+@PROPOSAL_HEADS.register("RPN")
+class RPN(Fusing):
+    stage = "proposals"
+
+    def __init__(self, cfg: Config, in_channels: int) -> None:
         super().__init__()
-        self.anchor_generator, self.head = anchor_generator, head
-        self.selector, self.sampler, self.straddle = selector, sampler, straddle
-        self.head_takes_patches = opts_in(head, "forward_patches")
+        rpn = cfg.MODEL.RPN
+        self.anchor_generator = AnchorGenerator(
+            rpn.ANCHOR_SIZES, rpn.ASPECT_RATIOS, rpn.ANCHOR_STRIDE
+        )
+        self.head: Any = RPN_HEADS[rpn.RPN_HEAD](cfg, in_channels, self.anchor_generator.per_cell)
+        self.selector = ProposalSelector(
+            BoxCoder.from_config(rpn, (1, 1, 1, 1)),
+            pre_nms=(rpn.PRE_NMS_TOP_N_TRAIN, rpn.PRE_NMS_TOP_N_TEST),
+            post_nms=(rpn.POST_NMS_TOP_N_TRAIN, rpn.POST_NMS_TOP_N_TEST),
+            across_levels=(rpn.FPN_POST_NMS_TOP_N_TRAIN, rpn.FPN_POST_NMS_TOP_N_TEST),
+            nms_threshold=rpn.NMS_THRESH,
+            min_size=rpn.MIN_SIZE,
+            shared_by_pairs=rpn.FPN_POST_NMS_PER_BATCH,
+        )
+        self.sampler = Sampler.from_config(rpn, low_quality=True)
+        self.straddle = rpn.STRADDLE_THRESH
+
+    def can_fuse(self) -> bool:
+        """Whether the head may be trained on patches around the sampled anchors."""
+        return has_shortcut(self.head, "forward_patches")
 
     def forward(self, features: list[Tensor]) -> AnchorOutputs:
         if self._is_sparse(features):
@@ -64,18 +83,18 @@ class RPN(nn.Module):
 
     def _is_sparse(self, features: list[Tensor]) -> bool:
         """Whether to get the gradients from patches: the same ones, for less work."""
-        if not (self.training and self.head_takes_patches):
+        if not (self.training and self.fused):
             return False
         return self.sampler.size < sum([x.size(2) * x.size(3) for x in features])
 
     def _at_anchors(
         self, features: list[Tensor], outputs: AnchorOutputs, index: Tensor
     ) -> tuple[Tensor, Tensor]:
-        if hasattr(self.head, "forward_patches"):  # TorchScript drops a false branch
+        if self.fused:
             if self._is_sparse(features):
                 per_cell = self.anchor_generator.per_cell
                 patches = ops.gather_patches(features, index // per_cell)
-                logits, deltas = self.head.forward_patches(patches)  # type: ignore[operator]
+                logits, deltas = self.head.forward_patches(patches)
                 index = (
                     torch.arange(index.size(1), device=index.device) * per_cell + index % per_cell
                 )

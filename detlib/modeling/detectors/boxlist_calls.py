@@ -1,7 +1,7 @@
 """Calling the padded model with per-image inputs and outputs, as upstream's users do."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -18,9 +18,12 @@ from detlib.structures import (
 )
 from detlib.utils.tensors import map_tensors
 
+if TYPE_CHECKING:
+    from detlib.modeling.detectors.base import Detector
+
 
 def call_with_boxlists(
-    model: Any, images: Any, targets: Sequence[BoxList] | None
+    model: "Detector", images: Any, targets: Sequence[BoxList] | None
 ) -> dict[str, Tensor] | list[BoxList]:
     device = model.normalizer.like_weights.device
     images = to_image_list(images).to(device)
@@ -35,7 +38,7 @@ def call_with_boxlists(
                 "Call model.eval() to detect."
             )
         packed = map_tensors(lambda x: x.to(device, non_blocking=True), pack_targets(targets))
-        return model.forward(pack_images(images), packed)
+        return model.losses(pack_images(images), packed)
 
     results = unpack_detections(model.detect(pack_images(images)), images.image_sizes)
     for result in results:

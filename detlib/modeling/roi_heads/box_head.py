@@ -5,29 +5,28 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from detlib import ops
+from detlib.config import Config
 from detlib.modeling.box_coder import BoxCoder
 from detlib.modeling.dense_heads.proposals import Proposals
-from detlib.modeling.roi_heads.pooler import flat_rois, pick, unflatten
+from detlib.modeling.registry import BOX_HEADS, ROI_BOX_FEATURE_EXTRACTORS, ROI_BOX_PREDICTOR
+from detlib.modeling.roi_heads.rows import flat_rois, pick, targets_of, unflatten
 from detlib.modeling.sampler import Sampler, Samples
 from detlib.modeling.selection import Candidates, all_finite
-from detlib.structures import Targets
+from detlib.structures import Rois, RoiTargets, Targets
 
 
+@BOX_HEADS.register("BoxHead")
 class BoxHead(nn.Module):
-    def __init__(
-        self,
-        feature_extractor: nn.Module,
-        predictor: nn.Module,
-        sampler: Sampler,
-        coder: BoxCoder,
-        *,
-        score_threshold: float,
-        class_agnostic: bool,
-    ) -> None:
+    def __init__(self, cfg: Config, in_channels: int) -> None:
         super().__init__()
-        self.feature_extractor, self.predictor = feature_extractor, predictor
-        self.sampler, self.coder = sampler, coder
-        self.score_threshold, self.class_agnostic = score_threshold, class_agnostic
+        section, heads = cfg.MODEL.ROI_BOX_HEAD, cfg.MODEL.ROI_HEADS
+        extractor = ROI_BOX_FEATURE_EXTRACTORS[section.FEATURE_EXTRACTOR](cfg, in_channels)
+        self.feature_extractor = extractor
+        self.predictor = ROI_BOX_PREDICTOR[section.PREDICTOR](cfg, extractor.out_channels)
+        self.sampler = Sampler.from_config(heads, low_quality=False)
+        self.coder = BoxCoder.from_config(heads, heads.BBOX_REG_WEIGHTS)
+        self.score_threshold = heads.SCORE_THRESH
+        self.class_agnostic = cfg.MODEL.CLS_AGNOSTIC_BBOX_REG
 
     def sample(self, proposals: Proposals, targets: Targets) -> Samples:
         """The objects' own boxes count as proposals too."""
@@ -38,10 +37,27 @@ class BoxHead(nn.Module):
         self, features: list[Tensor], samples: Samples, targets: Targets
     ) -> dict[str, Tensor]:
         rois, rows = flat_rois(samples.boxes, samples.valid)
-        logits, deltas = self.predictor(self.feature_extractor(features, rois))
+        matched = targets_of(rois, pick(samples.objects, rows), targets)
+        x = self.feature_extractor(features, rois)
         positive = pick(samples.positive, rows)
-        labels = pick(ops.take(targets.labels, samples.objects), rows) * positive
-        objects = pick(ops.take(targets.boxes, samples.objects), rows)
+        losses = self._class_and_box_losses(x, rois, positive, matched)
+        losses.update(self.extra_losses(x, rois, positive, matched))
+        return losses
+
+    def extra_losses(
+        self, x: Tensor, rois: Rois, positive: Tensor, targets: RoiTargets
+    ) -> dict[str, Tensor]:
+        """For a subclass: more losses from `x`, the feature extractor's row for each ROI.
+
+        `targets` means something only in the `positive` rows.
+        """
+        return {}
+
+    def _class_and_box_losses(
+        self, x: Tensor, rois: Rois, positive: Tensor, targets: RoiTargets
+    ) -> dict[str, Tensor]:
+        logits, deltas = self.predictor(x)
+        labels, objects = targets.labels * positive, targets.boxes
         errors = F.cross_entropy(logits.float(), labels, reduction="none")
         deltas = self._class_deltas(deltas, labels[:, None])[:, 0]
         count = rois.valid.sum().clamp(min=1)

@@ -1,13 +1,13 @@
 """The built-in box feature extractors and predictors."""
 
 from collections import OrderedDict
-from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from detlib.config import Config
 from detlib.modeling.backbone.resnet import build_stage
+from detlib.modeling.fusion import ConvStack, Fusing, is_untouched
 from detlib.modeling.layers import Linear, initialise
 from detlib.modeling.norms import conv_block, group_norm_maker
 from detlib.modeling.registry import ROI_BOX_FEATURE_EXTRACTORS, ROI_BOX_PREDICTOR
@@ -21,8 +21,20 @@ def _dense(cfg: Config, inputs: int, normed: bool) -> nn.Module:
     return nn.Sequential(layer, group_norm_maker(cfg)(width)) if normed else layer
 
 
+class DenseExtractor(Fusing):
+    """Has a linear layer `fc6` over each ROI's whole map."""
+
+    def can_fuse(self) -> bool:
+        """Our own linear layer takes the maps as they lie in memory, with no copy."""
+        layer = self.get_submodule("fc6")
+        return is_untouched(layer[0] if type(layer) is nn.Sequential else layer, Linear)
+
+    def first_layer(self, maps: Tensor) -> Tensor:
+        return F.relu(self.fc6(maps if self.fused else maps.flatten(1)))  # type: ignore[operator]
+
+
 @ROI_BOX_FEATURE_EXTRACTORS.register("FPN2MLPFeatureExtractor")
-class TwoLayerExtractor(nn.Module):
+class TwoLayerExtractor(DenseExtractor):
     def __init__(self, cfg: Config, in_channels: int) -> None:
         super().__init__()
         head = cfg.MODEL.ROI_BOX_HEAD
@@ -31,34 +43,29 @@ class TwoLayerExtractor(nn.Module):
         self.fc7 = _dense(cfg, self.out_channels, head.USE_GN)
 
     def forward(self, features: list[Tensor], rois: Rois) -> Tensor:
-        return F.relu(self.fc7(F.relu(self.fc6(self.pooler(features, rois)))))
+        return F.relu(self.fc7(self.first_layer(self.pooler(features, rois))))
 
 
 @ROI_BOX_FEATURE_EXTRACTORS.register("FPNXconv1fcFeatureExtractor")
-class XconvExtractor(nn.Module):
+class XconvExtractor(DenseExtractor):
     def __init__(self, cfg: Config, in_channels: int) -> None:
         super().__init__()
         head = cfg.MODEL.ROI_BOX_HEAD
         self.pooler, self.out_channels = Pooler.from_config(head), head.MLP_HEAD_DIM
-        self.xconvs = nn.Sequential()
+        self.xconvs = ConvStack()
         norm = group_norm_maker(cfg) if head.USE_GN else None
         for _ in range(head.NUM_STACKED_CONVS):
-            block: Any = conv_block(
-                in_channels,
-                head.CONV_HEAD_DIM,
-                3,
-                0.01,
-                dilation=head.DILATION,
-                norm=norm,
-                relu=True,
+            block = conv_block(
+                in_channels, head.CONV_HEAD_DIM, 3, 0.01, dilation=head.DILATION, norm=norm
             )
-            # Upstream numbers the layers straight through, each ReLU included, fused here or not.
-            self.xconvs.extend([*block, nn.ReLU()] if norm else [block, nn.Identity()])
+            # Upstream numbers the layers straight through, with each norm and ReLU.
+            self.xconvs.extend(block if isinstance(block, nn.Sequential) else [block])
+            self.xconvs.append(nn.ReLU())
             in_channels = head.CONV_HEAD_DIM
         self.fc6 = _dense(cfg, in_channels * head.POOLER_RESOLUTION**2, normed=False)
 
     def forward(self, features: list[Tensor], rois: Rois) -> Tensor:
-        return F.relu(self.fc6(self.xconvs(self.pooler(features, rois))))
+        return self.first_layer(self.xconvs(self.pooler(features, rois)))
 
 
 @ROI_BOX_FEATURE_EXTRACTORS.register("ResNet50Conv5ROIFeatureExtractor")

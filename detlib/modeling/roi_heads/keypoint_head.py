@@ -6,11 +6,15 @@ from torch.nn import functional as F
 from detlib import ops
 from detlib.config import Config
 from detlib.modeling.layers import initialise
-from detlib.modeling.registry import ROI_KEYPOINT_FEATURE_EXTRACTORS, ROI_KEYPOINT_PREDICTOR
+from detlib.modeling.registry import (
+    INSTANCE_HEADS,
+    ROI_KEYPOINT_FEATURE_EXTRACTORS,
+    ROI_KEYPOINT_PREDICTOR,
+)
 from detlib.modeling.roi_heads.conv_extractor import ConvExtractor
-from detlib.modeling.roi_heads.pooler import flat_rois, pick, unflatten
+from detlib.modeling.roi_heads.instance_head import InstanceHead, build_extractor
 from detlib.modeling.sampler import Samples
-from detlib.structures import Detections, Targets
+from detlib.structures import Rois, RoiTargets, Targets
 
 
 @ROI_KEYPOINT_FEATURE_EXTRACTORS.register("KeypointRCNNFeatureExtractor")
@@ -31,10 +35,14 @@ class KeypointPredictor(nn.Module):
         return F.interpolate(self.kps_score_lowres(x).float(), scale_factor=2.0, mode="bilinear")
 
 
-class KeypointHead(nn.Module):
-    def __init__(self, feature_extractor: nn.Module, predictor: nn.Module) -> None:
+@INSTANCE_HEADS.register("KeypointHead")
+class KeypointHead(InstanceHead):
+    def __init__(self, cfg: Config, in_channels: int) -> None:
         super().__init__()
-        self.feature_extractor, self.predictor = feature_extractor, predictor
+        section = cfg.MODEL.ROI_KEYPOINT_HEAD
+        extractor = build_extractor(cfg, section, ROI_KEYPOINT_FEATURE_EXTRACTORS, in_channels)
+        self.feature_extractor = extractor
+        self.predictor = ROI_KEYPOINT_PREDICTOR[section.PREDICTOR](cfg, extractor.out_channels)
 
     def trains_on(self, samples: Samples, targets: Targets) -> Tensor:
         """The positive samples whose object has a labelled keypoint inside its box."""
@@ -43,21 +51,14 @@ class KeypointHead(nn.Module):
         labelled = (inside & (targets.keypoints[..., 2] > 0)).any(2)
         return samples.positive & ops.take(labelled, samples.objects)
 
-    def loss(self, features: list[Tensor], samples: Samples, targets: Targets, size: int) -> Tensor:
-        rois, rows = flat_rois(samples.boxes, self.trains_on(samples, targets), size)
+    def losses(self, features: list[Tensor], rois: Rois, targets: RoiTargets) -> dict[str, Tensor]:
         logits = self.predictor(self.feature_extractor(features, rois)).float()
-        if targets.keypoints.size(2) == 0:  # a batch without objects does not know how many
-            return logits.sum() * 0
-        keypoints = pick(ops.take(targets.keypoints.flatten(2), samples.objects), rows)
-        cells, valid = ops.keypoint_cells(
-            keypoints.view(-1, logits.size(1), 3), rois.boxes, logits.size(2)
-        )
-        valid = (valid & rois.valid[:, None]).flatten()
+        if targets.keypoints.size(1) == 0:  # A batch without objects does not know how many.
+            return {"loss_kp": logits.sum() * 0}
+        cells, valid = ops.keypoint_cells(targets.keypoints, rois.boxes, logits.size(2))
         errors = F.cross_entropy(logits.flatten(2).flatten(0, 1), cells.flatten(), reduction="none")
-        return ops.masked_sum(errors, valid) / valid.sum().clamp(min=1)
+        return {"loss_kp": ops.masked_mean(errors, (valid & rois.valid[:, None]).flatten())}
 
-    def forward(self, features: list[Tensor], detections: Detections) -> Tensor:
-        """x, y and logit, [B, D, K, 3]."""
-        rois, rows = flat_rois(detections.boxes, detections.valid)
+    def forward(self, features: list[Tensor], rois: Rois, labels: Tensor) -> dict[str, Tensor]:
         logits = self.predictor(self.feature_extractor(features, rois))
-        return unflatten(ops.heatmap_peaks(logits, rois.boxes), rows, detections.valid)
+        return {"keypoints": ops.heatmap_peaks(logits, rois.boxes)}

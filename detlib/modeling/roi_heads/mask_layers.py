@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from detlib import ops
 from detlib.config import Config
+from detlib.modeling.fusion import Fusing, is_untouched
 from detlib.modeling.layers import Conv2d, initialise
 from detlib.modeling.norms import group_norm_maker
 from detlib.modeling.registry import ROI_MASK_FEATURE_EXTRACTORS, ROI_MASK_PREDICTOR
@@ -39,7 +40,7 @@ class PointwiseMaskPredictor(nn.Module):
 
 
 @ROI_MASK_PREDICTOR.register("MaskRCNNC4Predictor")
-class MaskPredictor(nn.Module):
+class MaskPredictor(Fusing):
     """A 2x2 stride-2 deconvolution, a ReLU and a 1x1 convolution."""
 
     def __init__(self, cfg: Config, in_channels: int) -> None:
@@ -48,6 +49,10 @@ class MaskPredictor(nn.Module):
         classes = cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES
         self.conv5_mask = initialise(nn.ConvTranspose2d(in_channels, channels, 2, 2), "he")
         self.mask_fcn_logits = initialise(Conv2d(channels, classes, 1), "he")
+
+    def can_fuse(self) -> bool:
+        upsampling = is_untouched(self.conv5_mask, nn.ConvTranspose2d)
+        return upsampling and is_untouched(self.mask_fcn_logits, Conv2d)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.mask_fcn_logits(self.conv5_mask(x).relu())

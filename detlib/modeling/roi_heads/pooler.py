@@ -2,32 +2,12 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
 from detlib import ops
 from detlib.config import Config
 from detlib.errors import DetlibError
 from detlib.structures import Rois
-
-
-def flat_rois(boxes: Tensor, valid: Tensor, size: int | None = None) -> tuple[Rois, Tensor]:
-    """The valid ones of [B, N] boxes as one list (see `ops.valid_rows`), and their flat indices."""
-    rows = ops.valid_rows(valid.flatten(), size)
-    images = torch.div(rows, valid.size(1), rounding_mode="trunc")
-    return Rois(pick(boxes, rows), images, pick(valid, rows)), rows
-
-
-def pick(values: Tensor, rows: Tensor) -> Tensor:
-    """The entries of [B, N, ...] `values` that go with `flat_rois`."""
-    return values.flatten(0, 1).index_select(0, rows)
-
-
-def unflatten(values: Tensor, rows: Tensor, valid: Tensor) -> Tensor:
-    """The inverse of `pick`: [B, N, ...], zero where not `valid`."""
-    rest = list(values.shape[1:])
-    keep = pick(valid, rows).view([-1] + [1 for _ in rest])
-    return ops.scatter_rows(values * keep, rows, valid.numel()).view(list(valid.shape) + rest)
 
 
 class Pooler(nn.Module):

@@ -1,28 +1,39 @@
 """The RPN's convolutional head."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from detlib.config import Config
+from detlib.modeling.fusion import Fusing, is_untouched
 from detlib.modeling.layers import Conv2d, initialise
 from detlib.modeling.registry import RPN_HEADS
 
 
 @RPN_HEADS.register("SingleConvRPNHead")
-class RPNHead(nn.Module):
+class RPNHead(Fusing):
     def __init__(self, cfg: Config, in_channels: int, num_anchors: int) -> None:
         super().__init__()
-        self.conv = initialise(Conv2d(in_channels, in_channels, 3, padding=1, relu=True), 0.01)
+        self.conv = initialise(Conv2d(in_channels, in_channels, 3, padding=1), 0.01)
         self.cls_logits = initialise(Conv2d(in_channels, num_anchors, 1), 0.01)
         self.bbox_pred = initialise(Conv2d(in_channels, num_anchors * 4, 1), 0.01)
         self.num_anchors = num_anchors
 
+    def can_fuse(self) -> bool:
+        return all(is_untouched(x, Conv2d) for x in (self.conv, self.cls_logits, self.bbox_pred))
+
     def forward(self, features: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        if self.fused:
+            return self._fused_forward(features)
+        else:
+            hidden = [F.relu(self.conv(feature)) for feature in features]
+            return [self.cls_logits(x) for x in hidden], [self.bbox_pred(x) for x in hidden]
+
+    def _fused_forward(self, features: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         weight, bias = self._outputs(features[0].dtype)
         logits, deltas = [], []
         for feature in features:
-            both = F.linear(self.conv(feature).permute(0, 2, 3, 1), weight, bias)
+            both = F.linear(self.conv(feature, relu=True).permute(0, 2, 3, 1), weight, bias)
             level_logits, level_deltas = self._split(both)
             logits.append(level_logits.permute(0, 3, 1, 2))
             deltas.append(level_deltas.permute(0, 3, 1, 2))

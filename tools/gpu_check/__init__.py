@@ -1,0 +1,1 @@
+"""One command that proves detlib on a GPU: `make gpu-check`."""
