@@ -1,5 +1,6 @@
 """A picture of where the time goes."""
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,7 +20,7 @@ def check_chart_path(path: Path) -> None:
         raise DetlibError(f"--chart writes a .png, .svg or .pdf file, not {path}.")
 
 
-def draw_chart(rows: Sequence[Row], device: str, path: Path) -> None:
+def draw_chart(rows: Sequence[Row], device: str, suffix: str) -> bytes:
     """A panel for each mode and batch size, with a bar for each DTYPE and the peer."""
     settings = list(dict.fromkeys((row["mode"], row["batch_size"]) for row in rows))
     figure = Figure(figsize=(8, 1.3 + 0.7 * len(settings) + 0.3 * len(rows)), layout="constrained")
@@ -42,5 +43,6 @@ def draw_chart(rows: Sequence[Row], device: str, path: Path) -> None:
         axes.set_title("{}, batch {} (ms a step)".format(*setting), loc="left", fontsize=10)
     figure.suptitle(device, parse_math=False)
     figure.legend(handles.values(), handles, loc="outside lower center", ncols=5, frameon=False)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=100)
+    encoded = io.BytesIO()
+    figure.savefig(encoded, format=suffix[1:].lower(), dpi=100)
+    return encoded.getvalue()

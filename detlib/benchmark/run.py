@@ -1,6 +1,8 @@
 """A benchmark run: every DTYPE and the peer, on the same batches with the same weights."""
 
+import json
 import logging
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,8 +25,8 @@ from detlib.errors import DetlibError
 from detlib.inference.step import uses_graphs
 from detlib.modeling import build_detection_model
 from detlib.utils.devices import resolve_device
-from detlib.utils.files import write_json
 from detlib.utils.nested import flatten
+from detlib.utils.outputs import Outputs
 
 logger = logging.getLogger(__name__)
 
@@ -58,14 +60,17 @@ def run_benchmark(cfg: Config, options: Options) -> dict[str, Any]:
 
         chart.check_chart_path(options.chart)
     with distributed.launched(resolve_device(cfg.MODEL.DEVICE)):
+        saved = [x for x in (options.json, options.chart) if x and distributed.is_main_process()]
+        for path in saved:
+            Outputs(path.parent, moves="results").check({path.name: ""})
         results = _measure_all(cfg, options)
         if not distributed.is_main_process():
             return results
     rows, environment = results["rows"], results["environment"]
     if options.json:
-        write_json(options.json, results, indent=2)
+        _save(options.json, (json.dumps(results, indent=2) + "\n").encode())
     if options.chart and rows:
-        chart.draw_chart(rows, environment["device"], options.chart)
+        _save(options.chart, chart.draw_chart(rows, environment["device"], options.chart.suffix))
     parts = [", ".join(f"{name}: {value}" for name, value in environment.items())]
     parts += [
         report.rates_table(rows),
@@ -76,6 +81,13 @@ def run_benchmark(cfg: Config, options: Options) -> dict[str, Any]:
         parts.append(compare(earlier, results))
     print("", *parts, results["verdict"], sep="\n\n")
     return results
+
+
+def _save(path: Path, contents: bytes) -> None:
+    """No two timings are the same, so an earlier file is always moved aside."""
+    outputs = Outputs(path.parent, moves="results")
+    outputs.claim({path.name: uuid.uuid4().hex})
+    outputs.write(path.name, contents)
 
 
 def _measure_all(cfg: Config, options: Options) -> dict[str, Any]:

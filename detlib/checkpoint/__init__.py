@@ -1,6 +1,6 @@
 """Checkpoints and weights."""
 
-from detlib.checkpoint.checkpointer import DetectronCheckpointer, last_checkpoint
+from detlib.checkpoint.checkpointer import DetectronCheckpointer
 from detlib.checkpoint.weights import load_weights
 
-__all__ = ["DetectronCheckpointer", "last_checkpoint", "load_weights"]
+__all__ = ["DetectronCheckpointer", "load_weights"]

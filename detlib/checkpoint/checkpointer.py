@@ -1,16 +1,19 @@
 """Saving and restoring a run."""
 
+import contextlib
 import dataclasses
 import logging
+import operator
 import os
-from collections.abc import Mapping
-from pathlib import Path, PureWindowsPath
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from detlib.checkpoint.class_rows import with_rows_by_name
 from detlib.checkpoint.optimizer_state import (
     load_optimizer_state,
     load_scheduler_state,
@@ -23,42 +26,38 @@ from detlib.config import Config, resolve
 from detlib.config.weights import read_weights
 from detlib.errors import DetlibError, NonFiniteError
 from detlib.precision import Strategy
-from detlib.pretrained.weights_file import FORMAT_VERSION, WeightsFile
+from detlib.pretrained.checkpoint_format import FORMAT_VERSION
+from detlib.pretrained.run_weights import POINTER, last_checkpoint, periodic_checkpoints
+from detlib.pretrained.weights_file import WeightsFile
 from detlib.utils.files import atomic_write, write_text
 from detlib.utils.nested import flatten, to_plain
 
 logger = logging.getLogger(__name__)
 
-_POINTER = "last_checkpoint"
 _OWN_KEYS = {
     "format_version",
     "precision",
     "config",
     "classes",
+    "data",
     "optimizer",
     "scheduler",
     "trained_weights",
 }
 
 
-def last_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
-    """The file that the folder's `last_checkpoint` names, even if the folder has moved."""
-    pointer = Path(folder) / _POINTER
-    if not pointer.is_file():
-        return None
-    written = pointer.read_text(encoding="utf-8-sig").strip()
-    for path in (pointer.with_name(PureWindowsPath(written).name or "-"), Path(written)):
-        if path.is_file():
-            return path
-    raise DetlibError(
-        f"{pointer} names {written!r}, which does not exist. Put a checkpoint's name in it, or "
-        "choose a new OUTPUT_DIR."
-    )
-
-
-def periodic_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first."""
-    return sorted(folder.glob(f"model_{'[0-9]' * 7}.pth"))
+@contextlib.contextmanager
+def damaged_state(source: object) -> Iterator[None]:
+    """Saved states have no fixed form to check beforehand, so a wrong one shows when it is used."""
+    try:
+        yield
+    except DetlibError:
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise DetlibError(
+            f"The training state in {source} is not sound ({error!r}). Its weights can still start "
+            "a new run, as MODEL.WEIGHT."
+        ) from error
 
 
 class DetectronCheckpointer:
@@ -79,7 +78,8 @@ class DetectronCheckpointer:
     ) -> None:
         self.cfg = resolve(cfg)
         self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
-        self.save_dir, self.save_to_disk, self.strategy = save_dir, save_to_disk, strategy
+        self.save_dir = os.path.expanduser(save_dir)
+        self.save_to_disk, self.strategy = save_to_disk, strategy
         self._precision: dict[str, Any] = {}
 
     def save(self, name: str, tested: Mapping[str, Tensor] | None = None, **extra: Any) -> None:
@@ -95,7 +95,7 @@ class DetectronCheckpointer:
         if self.scheduler is not None and (state := scheduler_state(self.scheduler)):
             extra["scheduler"] = state
         if path := self.save_weights(name, tested, **extra):
-            write_text(path.with_name(_POINTER), str(path))
+            write_text(path.with_name(POINTER), str(path))
             if keep := self.cfg.SOLVER.KEEP_CHECKPOINTS:
                 # Higher numbers are from before a user pointed the run back; never ours to drop.
                 older = [p for p in periodic_checkpoints(path.parent) if p.name <= path.name]
@@ -115,6 +115,7 @@ class DetectronCheckpointer:
             "config": to_plain(self.cfg),
             "classes": list(self.cfg.MODEL.CLASS_NAMES),
             "iteration": self.scheduler.last_epoch if self.scheduler else 0,
+            "data": self.cfg.sources.trained_on,
             **extra,
         }
         contents = for_disk(contents)
@@ -122,11 +123,15 @@ class DetectronCheckpointer:
         for key, tensor in contents["model"].items():
             if not tensor.isfinite().all():
                 raise NonFiniteError(f"{path} was not written: {key} holds NaN or infinity.")
+        checksums = torch.serialization.get_crc32_options()
         with atomic_write(path) as file:
             try:
+                torch.serialization.set_crc32_options(True)  # They show damage, when it is loaded.
                 torch.save(contents, file)
-            except RuntimeError as error:  # torch's zip writer hides a failed write behind this
+            except RuntimeError as error:  # Behind it, torch hides a failed write.
                 raise error.__context__ or error from None
+            finally:
+                torch.serialization.set_crc32_options(checksums)
         logger.info("Saved %s", path)
         return path
 
@@ -149,9 +154,8 @@ class DetectronCheckpointer:
 
     def start_from(self, weights: WeightsFile) -> None:
         self._check_conventions(weights)
-        classes = self.cfg.MODEL.CLASS_NAMES
-        new_classes = bool(weights.classes and classes) and weights.classes != classes
-        load_weights(self.model, weights, complete=False, new_classes=new_classes)
+        weights = with_rows_by_name(weights, self.model.state_dict(), self.cfg)
+        load_weights(self.model, weights, complete=False)
 
     def resume(self, weights: WeightsFile) -> dict[str, Any]:
         self._check_conventions(weights)
@@ -163,12 +167,14 @@ class DetectronCheckpointer:
             )
         trained = weights.tensors | weights.entries.get("trained_weights", {})
         load_weights(self.model, dataclasses.replace(weights, tensors=trained), complete=True)
-        if self.optimizer is not None and "optimizer" in weights.entries:
-            load_optimizer_state(self.optimizer, self.model, weights.entries["optimizer"])
-        if self.scheduler is not None:
-            saved = weights.entries.get("scheduler")
-            load_scheduler_state(self.scheduler, saved, weights.entries.get("iteration", 0))
+        with damaged_state(weights.path):
+            if self.optimizer is not None and "optimizer" in weights.entries:
+                load_optimizer_state(self.optimizer, self.model, weights.entries["optimizer"])
+            if self.scheduler is not None:
+                iteration = operator.index(weights.entries.get("iteration", 0))
+                load_scheduler_state(self.scheduler, weights.entries.get("scheduler"), iteration)
         self._precision = weights.precision
+        self.cfg.sources.recorded = weights.data
         return {key: value for key, value in weights.entries.items() if key not in _OWN_KEYS}
 
     def restore_precision(self) -> None:

@@ -10,6 +10,7 @@ from detlib.errors import DetlibError
 from detlib.precision.optimizers import is_fused
 from detlib.solver import WarmupMultiStepLR
 
+_LIKE_THE_PARAMETER = ("momentum_buffer", "exp_avg", "exp_avg_sq")  # Fused kernels do not check.
 _NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
 
 
@@ -47,6 +48,8 @@ def load_optimizer_state(optimizer: Optimizer, model: nn.Module, saved: dict[str
                 # Fused kernels need the parameter's layout, and graphs the present buffer.
                 state = optimizer.state[parameter]
                 state.setdefault(key, torch.empty_like(parameter)).copy_(value)
+            elif key in _LIKE_THE_PARAMETER and value is not None:
+                raise ValueError(f"the {key} of {name} does not have its shape")
             elif isinstance(value, Tensor):
                 # torch counts steps on the host, unless the update never leaves the device.
                 on_host = key == "step" and not is_fused(optimizer)

@@ -4,7 +4,8 @@ import logging
 import re
 from collections.abc import Collection, Mapping
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from detlib.errors import DetlibError, bullets
 from detlib.pretrained.weights_file import WeightsFile
@@ -39,20 +40,18 @@ def _match_key(key: str, available: Mapping[str, str]) -> str | None:
     return None
 
 
-def load_weights(
-    model: nn.Module, weights: WeightsFile, *, complete: bool, new_classes: bool = False
-) -> None:
+def load_weights(model: nn.Module, weights: WeightsFile, *, complete: bool) -> None:
     """Load `weights`, or raise and leave the model as it was.
 
     If `complete`, as for testing and resuming, every layer must be filled. Otherwise only the
     backbone's body must be, and layers that depend on the classes stay as initialised if they
-    do not fit or there are `new_classes`.
+    do not fit.
     """
     state = model.state_dict()
     available = {_spelling(key): key for key in weights.tensors}
     sources = {key: _match_key(key, available) for key in state}
     one_stage = any(".cls_tower." in key for key in state)
-    anchors = {key for key in state if ".cell_anchors." in key}  # they come from the config
+    anchors = {key for key in state if ".cell_anchors." in key}  # The config gives them.
     loaded, missing, renewed, misfits = {}, [], [], []
     for key, source in sources.items():
         if source is None:
@@ -60,11 +59,12 @@ def load_weights(
                 missing.append(key)
             continue
         tensor = weights.tensors[source]
-        fits = tensor.shape == state[key].shape or key in anchors
+        fits = tensor.shape == state[key].shape
         by_class = _CLASS_LAYERS.search(key) or (one_stage and ".cls_logits." in key)
-        if not complete and (
-            (by_class and new_classes) or (not fits and (by_class or ".predictor." in key))
-        ):
+        if key in anchors:
+            if complete and not _same_anchors(tensor, state[key]):
+                misfits.append(f"{key}: trained with other ANCHOR_SIZES or ASPECT_RATIOS")
+        elif not complete and not fits and (by_class or ".predictor." in key):
             renewed.append(key)
         elif not fits:
             misfits.append(f"{key}: {list(tensor.shape)} there, {list(state[key].shape)} here")
@@ -109,6 +109,11 @@ def load_weights(
     ):
         if keys:
             logger.info("%s: %s", meaning, ", ".join(_layers(keys)))
+
+
+def _same_anchors(saved: Tensor, own: Tensor) -> bool:
+    """The tolerance allows for files that upstream saved in float16."""
+    return saved.shape == own.shape and torch.allclose(saved.to(own), own, rtol=1e-3)
 
 
 def _layers(keys: list[str]) -> list[str]:

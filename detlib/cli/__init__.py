@@ -2,11 +2,12 @@
 
 import logging
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 
 from detlib.cli.parser import parse
-from detlib.errors import DetlibError, Interrupted, is_out_of_memory
+from detlib.errors import ChangedData, DetlibError, Interrupted, is_out_of_memory
 
 _OUT_OF_MEMORY = (
     "Out of memory. In training, raise SOLVER.ACCUMULATE_STEPS, which keeps the batch and the "
@@ -18,7 +19,8 @@ _WORKER_DIED = "If the machine ran out of memory, lower DATALOADER.NUM_WORKERS."
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A user's mistake is one message on stderr."""
-    arguments = parse(list(sys.argv[1:] if argv is None else argv))
+    words = list(sys.argv[1:] if argv is None else argv)
+    arguments = parse(words)
     from detlib.cli import commands
     from detlib.engine.run_folder import LOG_FORMAT
 
@@ -36,6 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(str(stop), 128 + stop.signal)
     except KeyboardInterrupt:
         return _fail("Interrupted.", 130)
+    except ChangedData as error:
+        command = shlex.join(["detlib", *words, *error.overrides])
+        return _fail(f"error: {error.message} To fine-tune it on this data, run:\n  {command}")
     except (DetlibError, OSError) as error:
         return _fail(f"error: {error}")
     except (MemoryError, RuntimeError) as error:

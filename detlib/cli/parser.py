@@ -1,9 +1,17 @@
 """The command line's arguments. It imports nothing heavy, so help and typos are quick."""
 
 import argparse
+import os
 from pathlib import Path
 
 from detlib import __version__
+
+_WEIGHTS = "a weights file, or a run's folder for its best weights"
+
+
+def _path(text: str) -> Path:
+    """A shell leaves the tilde in `--output=~/found` as it is."""
+    return Path(os.path.expanduser(text))
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -34,14 +42,14 @@ def build_parser() -> argparse.ArgumentParser:
     train.add_argument("--skip-test", action="store_true", help="do not test after training")
 
     test = command("test", "Score a model on DATASETS.TEST.", False)
-    test.add_argument("--ckpt", metavar="F", help="the weights; default: OUTPUT_DIR's last")
+    test.add_argument("--ckpt", metavar="PATH", help=f"{_WEIGHTS}; default: OUTPUT_DIR's last")
 
     predict = command("predict", "Detect objects in images; write JSON and pictures.", False)
-    predict.add_argument("--ckpt", metavar="F", required=True)
+    predict.add_argument("--ckpt", metavar="PATH", required=True, help=_WEIGHTS)
     predict.add_argument(
-        "--input", nargs="+", type=Path, metavar="PATH", required=True, help="images or folders"
+        "--input", nargs="+", type=_path, metavar="PATH", required=True, help="images or folders"
     )
-    predict.add_argument("--output", type=Path, metavar="DIR", required=True)
+    predict.add_argument("--output", type=_path, metavar="DIR", required=True)
     predict.add_argument(
         "--min-score",
         type=float,
@@ -51,13 +59,13 @@ def build_parser() -> argparse.ArgumentParser:
     )
 
     check = command("check-data", "List a dataset's problems, and draw its labels.", False, True)
-    check.add_argument("--output", type=Path, default=Path("data_check"), metavar="DIR")
+    check.add_argument("--output", type=_path, default=Path("data_check"), metavar="DIR")
     check.add_argument("--samples", type=int, default=8, metavar="N", help="pictures; default 8")
 
     export = command("export", "Write a model for serving, checked against the eager one.", False)
-    export.add_argument("--ckpt", metavar="F", required=True)
+    export.add_argument("--ckpt", metavar="PATH", required=True, help=_WEIGHTS)
     export.add_argument("--format", choices=["torchscript", "onnx", "triton"], required=True)
-    export.add_argument("--output", type=Path, metavar="PATH", required=True)
+    export.add_argument("--output", type=_path, metavar="PATH", required=True)
 
     benchmark = command("benchmark", "Measure speed and memory for each DTYPE.", True)
     modes = ["train", "infer"]
@@ -71,10 +79,10 @@ def build_parser() -> argparse.ArgumentParser:
     )
     benchmark.add_argument("--dtypes", nargs="+", metavar="D", help="default: float32 and 16 bits")
     benchmark.add_argument("--peer", choices=["torchvision"], help="also time this library")
-    benchmark.add_argument("--json", type=Path, metavar="F", help="save the results")
-    benchmark.add_argument("--baseline", type=Path, metavar="F", help="compare with saved results")
+    benchmark.add_argument("--json", type=_path, metavar="F", help="save the results")
+    benchmark.add_argument("--baseline", type=_path, metavar="F", help="compare with saved results")
     benchmark.add_argument(
-        "--chart", type=Path, metavar="F", help="draw the stages to a .png, .svg or .pdf"
+        "--chart", type=_path, metavar="F", help="draw the stages to a .png, .svg or .pdf"
     )
     benchmark.add_argument("--images", type=int, metavar="N", help="how many images to time")
     benchmark.add_argument(
@@ -85,7 +93,7 @@ def build_parser() -> argparse.ArgumentParser:
         launched.add_argument("--local-rank", "--local_rank", type=int, help=argparse.SUPPRESS)
 
     demo = command("demo", "Train and test a small Mask R-CNN on generated shapes.", None)
-    demo.add_argument("--output", type=Path, default=Path("demo_output"), metavar="DIR")
+    demo.add_argument("--output", type=_path, default=Path("demo_output"), metavar="DIR")
     return parser
 
 
@@ -110,4 +118,4 @@ def _is_key(word: str) -> bool:
     letters = word.replace(".", "").replace("_", "")
     if not (word.isupper() and word[0].isalpha() and letters.isalnum()):
         return False
-    return not Path(word).exists()  # such as IMG_0001.JPG
+    return not os.path.exists(word)  # A file may have a name such as IMG_0001.JPG.

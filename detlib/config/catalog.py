@@ -13,7 +13,8 @@ from detlib.formats.annotations import Annotations
 from detlib.formats.cityscapes import read_cityscapes
 from detlib.formats.coco import read_coco
 from detlib.formats.names import Names, declared_classes
-from detlib.formats.voc import read_voc
+from detlib.formats.voc import read_voc, xml_files
+from detlib.utils.paths import entries, files_ending, find_path
 
 _OWN_DATA = (
     "To use your own data, give a COCO JSON file: "
@@ -33,10 +34,10 @@ _PATHS = {
 
 def _built_in() -> dict[str, dict[str, Any]]:
     root = _absolute(os.environ.get("DETLIB_DATASETS") or "datasets")
-    entries = {}
+    datasets = {}
 
     def add(name: str, factory: str, **args: Any) -> None:
-        entries[name] = {
+        datasets[name] = {
             "factory": factory,
             "args": {k: str(root / v) if k in _PATHS else v for k, v in args.items()},
         }
@@ -77,7 +78,7 @@ def _built_in() -> dict[str, dict[str, Any]]:
             mini=10,
             **common,
         )
-    return entries
+    return datasets
 
 
 class DatasetCatalog:
@@ -131,8 +132,9 @@ class DatasetSpec:
                 f"The dataset {self.entry} is not on disk. It needs\n{needs}Download it to there, "
                 f"or set DETLIB_DATASETS to the folder that holds your datasets.\n{_OWN_DATA}"
             )
-        if paths["ann_file"].exists():
-            raise DetlibError(f"The image folder {paths['root']} does not exist.")
+        if "ann_file" not in paths or paths["ann_file"].exists():
+            missing = next(path for path in paths.values() if not path.exists())
+            raise DetlibError(f"The image folder {missing} does not exist.")
         raise DetlibError(
             f"The dataset {self.entry!r} is not a catalog name, and there is no file "
             f"{paths['ann_file']}.{suggest(self.entry, _built_in())}\n{_OWN_DATA}"
@@ -146,7 +148,7 @@ class DatasetSpec:
             if self.factory == "COCODataset":
                 return read_coco(paths["ann_file"], fields)
             if self.factory == "PascalVOCDataset":
-                return read_voc(paths["data_dir"], self.args.get("split"))
+                return read_voc(paths["data_dir"], self.args.get("split"), paths.get("img_dir"))
             options = self.args["split"], self.args.get("mode", "mask"), self.args.get("mini")
             return read_cityscapes(paths["img_dir"], paths["ann_dir"], *options)
 
@@ -172,6 +174,8 @@ def locate_dataset(cfg: Config, entry: str) -> DatasetSpec:
         except (KeyError, RuntimeError):  # upstream's catalogs raise the latter
             continue
         factory = found["factory"]
+        if getattr(factory, "__module__", "") == "detlib.data.datasets":
+            factory = factory.__name__
         if isinstance(factory, str) and factory not in _BUILT_IN_CLASSES:
             if factory not in defined:
                 raise DetlibError(
@@ -180,27 +184,27 @@ def locate_dataset(cfg: Config, entry: str) -> DatasetSpec:
             factory = defined[factory]
         return DatasetSpec(entry, entry, factory, dict(found["args"]), in_catalog=True)
 
+    return _at_path(entry)
+
+
+def _at_path(entry: str) -> DatasetSpec:
     file, _, folder = entry.partition("::")
-    path = _absolute(file)
-    if path.suffix == ".txt" and path.match("ImageSets/Main/*") and path.is_file():
-        return DatasetSpec(
-            entry, path.stem, "PascalVOCDataset", {"data_dir": path.parents[2], "split": path.stem}
-        )
+    path, images = find_path(_absolute(file)), folder and find_path(_absolute(folder))
+    folders = [part.lower() for part in path.parts[-3:-1]]
+    if path.suffix.lower() == ".txt" and folders == ["imagesets", "main"] and path.is_file():
+        arguments = {"data_dir": path.parents[2], "split": path.stem, "img_dir": images}
+        return DatasetSpec(entry, path.stem, "PascalVOCDataset", arguments)
     if path.is_dir():
-        if any(path.glob("Annotations/*.xml")):
-            return DatasetSpec(
-                entry, path.name, "PascalVOCDataset", {"data_dir": path, "split": None}
-            )
+        if xml_files(path):
+            arguments = {"data_dir": path, "split": None, "img_dir": images}
+            return DatasetSpec(entry, path.name, "PascalVOCDataset", arguments)
         path = _only_json_in(path)
-    return DatasetSpec(
-        entry, path.stem, "COCODataset", {"ann_file": path, "root": folder and _absolute(folder)}
-    )
+    return DatasetSpec(entry, path.stem, "COCODataset", {"ann_file": path, "root": images})
 
 
 def _only_json_in(folder: Path) -> Path:
-    files = sorted(
-        file for pattern in ("[!.]*.json", "[!.]*/[!.]*.json") for file in folder.glob(pattern)
-    )
+    places = [folder, *filter(Path.is_dir, entries(folder))]
+    files = [file for place in places for file in files_ending(place, {".json"})]
     if len(files) != 1:
         found = ", ".join(str(file.relative_to(folder)) for file in files[:8]) or "none"
         raise DetlibError(f"Name the annotation file to use in {folder}. Its JSON files: {found}.")
@@ -230,4 +234,4 @@ def dataset_names(cfg: Config, is_train: bool = False) -> list[str]:
 
 
 def _absolute(path: str | Path) -> Path:
-    return Path(path).expanduser().absolute()
+    return Path(os.path.expanduser(path)).absolute()

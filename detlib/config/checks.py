@@ -1,5 +1,6 @@
 """Refusing settings that cannot work, before anything is built."""
 
+import functools
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from detlib.config.defaults import BUILT_IN_KEYS, default_config
 from detlib.config.families import detector_name
 from detlib.config.node import Config
-from detlib.errors import DetlibError, bullets
+from detlib.errors import DetlibError, bullets, shortened
 from detlib.utils.nested import flatten
 
 # Space-separated key patterns, the test for each value (or each item of one), and its wording.
@@ -53,6 +54,20 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         lambda value: value <= 100_000,
         "at most 100,000",
     ),
+    (
+        "*_CHANNELS *_HEAD_DIM *.CONV_LAYERS *.WIDTH_PER_GROUP *.ANCHOR_STRIDE*",
+        lambda value: value <= 16_384,
+        "at most 16,384",
+    ),
+    (
+        "*RESOLUTION *DILATION *_SAMPLING_RATIO *.NUM_*CONVS *_GROUPS *.NUM_WORKERS *OCTAVE "
+        "*.FREEZE_CONV_BODY_AT *.ASPECT_RATIOS *.POOLER_SCALES",
+        lambda value: value <= 1024,
+        "at most 1,024",
+    ),
+    ("*.BATCH_SIZE_PER_IMAGE", lambda value: value <= 10**7, "at most 10,000,000"),
+    ("INPUT.ZOOM_TRAIN *.ASPECT_RATIOS", lambda value: 0.01 <= value <= 100, "from 0.01 to 100"),
+    ("INPUT.BIT_DEPTH", lambda value: value == 0 or 8 <= value <= 16, "0, or from 8 to 16"),
     ("*.PRIOR_PROB", lambda value: 0 < value < 1, "between 0 and 1"),
     ("INPUT.HUE", lambda value: 0 <= value <= 0.5, "from 0 to 0.5"),
 ]
@@ -81,6 +96,7 @@ def check_config(cfg: Config) -> None:
         raise DetlibError(f"The config has {len(problems)} problems:{bullets(problems)}")
 
 
+@functools.cache
 def key_matches(key: str, patterns: str) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in patterns.split())
 
@@ -92,7 +108,7 @@ def _problems(cfg: Config) -> Iterator[str]:
         items = value if isinstance(value, tuple | list) else [value]
         for patterns, test, wording in _RANGES:
             if key_matches(key, patterns) and not all(map(test, items)):
-                yield f"{key} must be {wording}, not {value!r}."
+                yield f"{key} must be {wording}, not {shortened(repr(value))}."
                 break
         if key in _CHOICES and value not in _CHOICES[key]:
             yield f"{key} must be {' or '.join(_CHOICES[key])}, not {value!r}."

@@ -2,31 +2,40 @@
 
 import logging
 
+import numpy as np
+
 from detlib.config.catalog import locate_dataset
 from detlib.config.families import classes_section, detector_name
 from detlib.config.node import Config
 from detlib.errors import DetlibError
-from detlib.formats.names import Names, class_name
+from detlib.formats.annotations import Annotations
+from detlib.formats.names import Names, class_name, match_names
 from detlib.pretrained.weights_file import WeightsFile
 
 logger = logging.getLogger(__name__)
 
-HEAD_KEYS = {"masks": "MASK_ON", "keypoints": "KEYPOINT_ON"}
+# For each kind of label, the key that turns its head on, and that head's section.
+HEADS = {"masks": ("MASK_ON", "ROI_MASK_HEAD"), "keypoints": ("KEYPOINT_ON", "ROI_KEYPOINT_HEAD")}
 _COCO_CLASSES = 81
 _COCO_KEYPOINTS = 17
+
+
+def training_annotations(cfg: Config) -> list[Annotations]:
+    """Those of all training sets; none, if any is not on disk or is a class of the user's own."""
+    specs = [locate_dataset(cfg, entry) for entry in cfg.DATASETS.TRAIN]
+    if all(isinstance(spec.factory, str) and spec.names(cfg) for spec in specs):
+        return [spec.annotations(cfg) for spec in specs]
+    return []
 
 
 def settle_classes(cfg: Config, weights: WeightsFile | None) -> None:
     model, recorded = cfg.MODEL, weights.classes if weights else ()
     names, origin = tuple(map(class_name, model.CLASS_NAMES)), "MODEL.CLASS_NAMES"
     if not names:
-        training = _names_on_disk(cfg, cfg.DATASETS.TRAIN)
-        names, origin = training.classes, "the training data"
-        for kind in filter(lambda kind: model[HEAD_KEYS[kind]], training.lacks):
-            logger.warning("The training data has no %s, so the model gets no head for them.", kind)
-            model[HEAD_KEYS[kind]] = False  # untrained, it would predict at random
+        names, origin = _names_on_disk(cfg, cfg.DATASETS.TRAIN).classes, "the training data"
         if recorded and (not names or set(names) == set(recorded)):
             names, origin = recorded, "the checkpoint"
+        _drop_heads_without_labels(cfg)
     if not names:
         names, origin = _names_on_disk(cfg, cfg.DATASETS.TEST[:1]).classes, "the test data"
 
@@ -44,6 +53,28 @@ def settle_classes(cfg: Config, weights: WeightsFile | None) -> None:
     model[section].NUM_CLASSES = len(names) + 1 if names else count or _count_in(cfg, weights)
     if model.KEYPOINT_ON:
         _settle_keypoints(cfg, weights)
+
+
+def _drop_heads_without_labels(cfg: Config) -> None:
+    """A head that nothing trains would still predict, at random."""
+    taught = [data.teaches() for data in training_annotations(cfg)]
+    for kind, (key, _) in HEADS.items():
+        if cfg.MODEL[key] and taught and not any(objects[kind].any() for objects in taught):
+            logger.warning("The training data has no %s, so the model gets no head for them.", kind)
+            cfg.MODEL[key] = False
+
+
+def classes_without(cfg: Config, kind: str) -> tuple[str, ...]:
+    """The classes that the training data has objects of, but none with masks, or keypoints."""
+    with_boxes: set[str] = set()
+    with_labels: set[str] = set()
+    for data in training_annotations(cfg):
+        taught = data.teaches()
+        for names, objects in ((with_boxes, taught["boxes"]), (with_labels, taught[kind])):
+            used = np.unique(data.category_indices[objects]).tolist()
+            found = match_names((data.categories[i]["name"] for i in used), cfg.MODEL.CLASS_NAMES)
+            names.update(cfg.MODEL.CLASS_NAMES[index] for index in found.values())
+    return tuple(name for name in cfg.MODEL.CLASS_NAMES if name in with_boxes - with_labels)
 
 
 def _count_in(cfg: Config, weights: WeightsFile | None) -> int:
@@ -80,7 +111,8 @@ def _names_on_disk(cfg: Config, entries: tuple[str, ...]) -> Names:
     found = [names for entry in entries if (names := locate_dataset(cfg, entry).names(cfg))]
     if len(found) < len(entries):
         return Names((), ())
-    classes = dict.fromkeys(name for names in found for name in names.classes)
-    keypoints = next((names.keypoints for names in found if names.keypoints), ())
-    lacks = (kind for kind in HEAD_KEYS if found and all(kind in names.lacks for names in found))
-    return Names(tuple(classes), keypoints, frozenset(lacks))
+    classes: list[str] = []
+    for names in found:
+        known = match_names(names.classes, classes)
+        classes += [name for name in names.classes if name not in known]
+    return Names(tuple(classes), next((x.keypoints for x in found if x.keypoints), ()))

@@ -38,6 +38,7 @@ _C.INPUT.MAX_SIZE_TEST = 1333
 _C.INPUT.PIXEL_MEAN = [102.9801, 115.9465, 122.7717]
 _C.INPUT.PIXEL_STD = [1.0, 1.0, 1.0]
 _C.INPUT.TO_BGR255 = True  # BGR in 0..255; otherwise RGB in 0..1
+_C.INPUT.BIT_DEPTH = 0  # detlib: the least that 16-bit files hold. 0: from the data, or each image
 _C.INPUT.BRIGHTNESS = 0.0
 _C.INPUT.CONTRAST = 0.0
 _C.INPUT.SATURATION = 0.0
@@ -147,6 +148,7 @@ _C.MODEL.ROI_BOX_HEAD.NUM_STACKED_CONVS = 4
 
 _C.MODEL.ROI_MASK_HEAD = _roi_head("ResNet50Conv5ROIFeatureExtractor", "MaskRCNNC4Predictor")
 _C.MODEL.ROI_MASK_HEAD.NAME = "MaskHead"  # detlib: a registered instance head
+_C.MODEL.ROI_MASK_HEAD.SKIPPED_CLASSES = ()  # detlib: they get empty masks; follows the data
 _C.MODEL.ROI_MASK_HEAD.CONV_LAYERS = (256, 256, 256, 256)
 _C.MODEL.ROI_MASK_HEAD.RESOLUTION = 14
 _C.MODEL.ROI_MASK_HEAD.SHARE_BOX_FEATURE_EXTRACTOR = True
@@ -157,6 +159,7 @@ _C.MODEL.ROI_MASK_HEAD.USE_GN = False
 
 _C.MODEL.ROI_KEYPOINT_HEAD = _roi_head("KeypointRCNNFeatureExtractor", "KeypointRCNNPredictor")
 _C.MODEL.ROI_KEYPOINT_HEAD.NAME = "KeypointHead"  # detlib: a registered instance head
+_C.MODEL.ROI_KEYPOINT_HEAD.SKIPPED_CLASSES = ()  # detlib: as the mask head's
 _C.MODEL.ROI_KEYPOINT_HEAD.CONV_LAYERS = (512,) * 8
 _C.MODEL.ROI_KEYPOINT_HEAD.RESOLUTION = 14
 _C.MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES = 17  # left at this, it follows the data
@@ -243,6 +246,7 @@ _C.TEST.BBOX_AUG.MAX_SIZE = 4000
 _C.TEST.BBOX_AUG.SCALE_H_FLIP = False
 
 
+_C.mark_as_defaults()
 BUILT_IN_KEYS = tuple(flatten(_C))
 
 # The defaults, for a script to fill in. detlib itself reads only the config that it is passed.

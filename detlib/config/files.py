@@ -19,11 +19,15 @@ def shipped_configs() -> Path:
     return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
 
 
+def is_shipped(path: Path) -> bool:
+    return path.resolve().is_relative_to(shipped_configs())
+
+
 def find_config_file(name: str | os.PathLike[str]) -> Path:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     shipped = shipped_configs()
     for candidate in (path, shipped / path, shipped.parent / path):
-        if candidate.is_file():
+        if os.path.isfile(candidate):
             return candidate
     names = [file.relative_to(shipped).as_posix() for file in shipped.rglob("*.yaml")]
     raise DetlibError(
@@ -35,7 +39,7 @@ def find_config_file(name: str | os.PathLike[str]) -> Path:
 def find_base(name: str, child: Path) -> Path:
     """Beside `child`, else among the shipped configs; never in the working directory."""
     beside = child.parent / name
-    own = beside.is_file() and not beside.samefile(child)
+    own = os.path.isfile(beside) and not beside.samefile(child)
     return beside if own else find_config_file(shipped_configs() / name)
 
 
@@ -67,10 +71,26 @@ def _nodes(root: yaml.Node) -> Iterator[yaml.Node]:
 
 
 def _entries(node: yaml.Node, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    own = list(_own_entries(node, prefix))
+    yield from own
+    # By YAML's rule for `<<`, a mapping's own keys win, and then the first of those merged in.
+    taken = {key for key, _ in own}
+    for merged in (value for key, value in node.value if key.value == "<<"):
+        for part in merged.value if isinstance(merged, yaml.SequenceNode) else [merged]:
+            if not isinstance(part, yaml.MappingNode):
+                raise DetlibError(f"`<<` on line {part.start_mark.line + 1} needs a mapping.")
+            entries = [entry for entry in _entries(part, prefix) if entry[0] not in taken]
+            taken.update(key for key, _ in entries)
+            yield from entries
+
+
+def _own_entries(node: yaml.Node, prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in node.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise DetlibError(f"the key on line {key.start_mark.line + 1} is not a plain name.")
         if key.value == "<<":
-            yield from _entries(value, prefix)
-        elif isinstance(value, yaml.MappingNode):
+            continue
+        if isinstance(value, yaml.MappingNode):
             yield from _entries(value, f"{prefix}{key.value}.")
         else:
             yield f"{prefix}{key.value}", yaml.BaseLoader("").construct_document(value)

@@ -9,18 +9,20 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import EllipsisType
 from typing import Any
 
 import yaml
 from yacs.config import CfgNode
 
-from detlib.config.files import find_base, find_config_file, read_config_file
+from detlib.config.files import find_base, find_config_file, is_shipped, read_config_file
 from detlib.config.sources import Sources
-from detlib.errors import DetlibError, suggest
+from detlib.errors import DetlibError, shortened, suggest
 from detlib.utils.nested import flatten
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+_LARGEST = 2**53  # A float holds every whole number below this.
 _EXPECTED = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
 
 # What a sequence holds, where its default does not show it. None: anything.
@@ -28,6 +30,8 @@ _ITEM_TYPES: dict[str, type | None] = {
     "DATASETS.TRAIN": str,
     "DATASETS.TEST": str,
     "DATASETS.FIELDS": str,
+    "MODEL.ROI_MASK_HEAD.SKIPPED_CLASSES": str,
+    "MODEL.ROI_KEYPOINT_HEAD.SKIPPED_CLASSES": str,
     "MODEL.ROI_HEADS.EXTRA_HEADS": str,
     "MODEL.CLASS_NAMES": str,
     "MODEL.KEYPOINT_NAMES": str,
@@ -53,7 +57,7 @@ class Config(CfgNode):
                 if base.resolve() in chain:
                     raise DetlibError(f"its _BASE_ leads back to {base}.")
                 self._merge_file(base, chain)
-            self.set_values(values)
+            self.set_values(values, by_user=not is_shipped(path))
         except (OSError, yaml.YAMLError, DetlibError, RecursionError) as error:
             raise DetlibError(f"In the config file {path}: {error}") from error
 
@@ -64,7 +68,7 @@ class Config(CfgNode):
             )
         self.set_values(dict(zip(cfg_list[::2], cfg_list[1::2], strict=True)))
 
-    def set_values(self, values: Mapping[str, Any]) -> None:
+    def set_values(self, values: Mapping[str, Any], by_user: bool = True) -> None:
         """Set dotted keys. As yacs's merges do, this also works on a frozen node."""
         for key, value in values.items():
             *sections, name = str(key).split(".")
@@ -77,8 +81,23 @@ class Config(CfgNode):
                 raise DetlibError(f"Unknown config key {key}.{self._nearest(str(key))}")
             elif not isinstance(node[name], dict):
                 node[name] = convert(key, value, node[name])
+                if by_user:
+                    self._ours.pop(key, None)
+                else:
+                    self._ours[key] = node[name]
             elif value != "":
                 raise DetlibError(f"{key} is a section; set one of its keys, not {value!r}.")
+
+    def is_left_alone(self, key: str) -> bool:
+        """Whether a key still has the value that the defaults, or a shipped file, gave it."""
+        return key in self._ours and self._ours[key] == flatten(self)[key]
+
+    def mark_as_defaults(self) -> None:
+        self._ours.update(flatten(self))
+
+    @property
+    def _ours(self) -> dict[str, Any]:
+        return self.__dict__.setdefault("_values_not_from_the_user", {})
 
     def add_key(self, key: str, value: Any) -> None:
         """Set a dotted key to `value` as it is, making any sections that it needs."""
@@ -88,6 +107,8 @@ class Config(CfgNode):
             node = node.setdefault(section, Config())
             if not isinstance(node, dict):
                 raise DetlibError(f"{key} cannot be a key, as {section} is not a section.")
+        if isinstance(node.get(name), dict):
+            raise DetlibError(f"{key} is a section, so it cannot hold {shortened(repr(value))}.")
         node[name] = value
 
     @property
@@ -133,7 +154,7 @@ def _items(key: str, value: Any, kind: type | None) -> Sequence[Any]:
             inner = inner.replace("\\", "\\\\") if '"' in inner else inner  # paths, not escapes
             return list(yaml.load(f"[{inner}]", yaml.BaseLoader))
         return list(yaml.load(f"[{inner}]".replace("(", "[").replace(")", "]"), yaml.BaseLoader))
-    except yaml.YAMLError:
+    except (yaml.YAMLError, RecursionError):
         raise DetlibError(f"{key} must be a list such as (a, b), not {value!r}.") from None
 
 
@@ -142,17 +163,24 @@ def _scalar(key: str, value: Any, kind: Any) -> Any:
         if isinstance(value, tuple | list | dict):
             raise ValueError
         if kind is str:
-            text = "" if value in (None, "None", "null", "~") and "NAMES" not in key else str(value)
+            if "\0" in str(value) or len(str(value).encode(errors="surrogateescape")) > 4096:
+                raise ValueError
+            if key.endswith(("_NAMES", "SKIPPED_CLASSES")):  # A class may be called anything.
+                return str(value)
+            text = "" if value in (None, "None", "null", "~") else str(value)
             quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
-            return text[1:-1] if quoted and "NAMES" not in key else text
+            return text[1:-1] if quoted else text
         if kind is bool:
             return _BOOLEANS[str(value).strip().lower()]
         number = float(value)
         if isinstance(value, bool) or not math.isfinite(number) or kind(number) != number:
             raise ValueError
-        return kind(number)
-    except (KeyError, TypeError, ValueError):
-        raise DetlibError(f"{key} must be {_EXPECTED[kind]}, not {value!r}.") from None
+    except (KeyError, TypeError, ValueError, OverflowError):
+        shown = shortened(repr(value))
+        raise DetlibError(f"{key} must be {_EXPECTED[kind]}, not {shown}.") from None
+    if kind is int and abs(number) >= _LARGEST:
+        raise DetlibError(f"{key} must be below {_LARGEST:,}, not {shortened(value)}.")
+    return kind(number)
 
 
 def _literal(value: Any) -> Any:
@@ -160,6 +188,7 @@ def _literal(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return type(value)(_literal(item) for item in value)
     try:
-        return ast.literal_eval(value) if isinstance(value, str) else value
-    except (SyntaxError, ValueError):
+        parsed = ast.literal_eval(value) if isinstance(value, str) else value
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
         return value
+    return value if isinstance(parsed, bytes | complex | set | EllipsisType) else parsed

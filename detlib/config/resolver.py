@@ -1,6 +1,7 @@
 """Loading a config, and settling its open values, for the scripts and the library alike."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from detlib.config.checks import check_config
 from detlib.config.classes import settle_classes
 from detlib.config.defaults import default_config
 from detlib.config.families import detector_name
+from detlib.config.limits import follow_the_data
 from detlib.config.node import Config, convert
 from detlib.config.weights import describe_weights
 from detlib.pretrained.timm_models import PREFIX
@@ -29,8 +31,12 @@ def load_config(
     `base` is a checkpoint's record, and may bring keys of the user's own.
     """
     cfg = default_config()
+    known = flatten(cfg)
     for key, value in (base or {}).items():
-        cfg.add_key(key, value)
+        if key in known:
+            cfg.set_values({key: value})
+        else:
+            cfg.add_key(key, value)
     if config_file:
         cfg.merge_from_file(config_file)
     cfg.merge_from_list(overrides)
@@ -54,6 +60,7 @@ def resolve(cfg: Config, weights: WeightsFile | None = None) -> Config:
         loader = cfg.DATALOADER
         loader.SIZE_DIVISIBILITY = math.lcm(max(1, loader.SIZE_DIVISIBILITY), _PYRAMID_STRIDE)
     settle_classes(cfg, weights)
+    follow_the_data(cfg)
     return _sealed(cfg)
 
 
@@ -85,5 +92,6 @@ def checked(cfg: Config) -> Config:
     values = flatten(cfg)
     for key, default in flatten(default_config()).items():
         cfg.add_key(key, convert(key, values.get(key, default), default))
+    cfg.OUTPUT_DIR = os.path.expanduser(cfg.OUTPUT_DIR)
     check_config(cfg)
     return cfg

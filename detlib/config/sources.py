@@ -14,6 +14,9 @@ class Sources:
 
     def __init__(self) -> None:
         self.values: dict[Hashable, Any] = {}
+        # The `data` entry of the checkpoint that is being resumed or tested, and that of the next.
+        self.recorded: dict[str, Any] = {}
+        self.trained_on: dict[str, Any] = {}
 
     def once(self, key: Hashable, read: Callable[[], Value]) -> Value:
         if key not in self.values:

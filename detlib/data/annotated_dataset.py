@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from detlib.data.image_folder import find_images
-from detlib.data.images import check_images, read_image
+from detlib.data.augmentation import augment
 from detlib.errors import DetlibError, bullets
 from detlib.formats.annotations import Annotations
+from detlib.formats.image_checks import check_images
+from detlib.formats.image_folder import find_images
+from detlib.formats.images import read_image
+from detlib.formats.names import match_names
 from detlib.structures import BoxList, Keypoints, SegmentationMask
 from detlib.structures.keypoint import PERSON_NAMES, mirror_order
 
@@ -36,8 +39,12 @@ class AnnotatedDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
         self.transforms = transforms
         self.with_masks = self.with_keypoints = True
         self.part = ""  # which of the file's images these are, if they were split
-        self.paths = np.array(find_images(data.path, root, data.file_names))
-        data.raise_problems(self._image_problems(decode))
+        self.bit_depth = 0  # The least that a 16-bit image is taken to hold.
+        if not data.file_names:
+            data.raise_problems()
+        paths = find_images(data.path, root or data.image_folder, data.file_names)
+        data.raise_problems(self._image_problems(paths, decode) or _misread_boxes(data))
+        self.paths = np.array(paths)
         self.keypoints = data.keypoints  # In the model's order, once `use_keypoints` has run.
 
         corners = np.hstack([data.boxes[:, :2], data.boxes[:, :2] + data.boxes[:, 2:]])
@@ -77,7 +84,8 @@ class AnnotatedDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
     def use_classes(self, classes: Sequence[str]) -> None:
         """Number the labels by their names' places in `classes`, from 1."""
         data = self.annotations
-        label_of = {name: label for label, name in enumerate(classes, 1)}
+        matches = match_names((category["name"] for category in data.categories), classes)
+        label_of = {name: index + 1 for name, index in matches.items()}
         used = set(np.unique(data.category_indices).tolist())
         self.classes = tuple(classes)
         self.category_ids: dict[int, Any] = {}  # label -> the file's own id
@@ -103,7 +111,7 @@ class AnnotatedDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
         """Log the objects that training leaves out, or trains without a mask."""
         data = self.annotations
         gaps = {"have no area inside their image, and are left out": ~self.has_area & ~data.crowds}
-        gaps["lie mostly outside their image (is bbox x, y, width, height?)"] = self._overhangs
+        gaps["lie mostly outside their image, and are clipped to it"] = self._overhangs
         if self.with_masks and data.masks.any:
             gaps["have no mask, and train their box only"] = self.trainable & ~data.masks.present
         if (
@@ -134,7 +142,7 @@ class AnnotatedDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
     def __getitem__(self, index: int) -> tuple[Any, BoxList, int]:
         data, position = self.annotations, self.indices[index]
         size = tuple(data.sizes[position].tolist())
-        image = read_image(Path(self.paths[position]), size)
+        image = read_image(Path(self.paths[position]), size, self.bit_depth)
         objects = data.objects(position)
         objects = objects[self.trainable[objects]]
         target = BoxList(data.boxes[objects], size, "xywh").convert("xyxy")
@@ -151,19 +159,19 @@ class AnnotatedDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
         for name, values in data.image_fields.items():
             target.image_fields[name] = torch.tensor(values[position])
         target = target.clip_to_image(remove_empty=False)
-        if self.transforms is not None:
-            image, target = self.transforms(image, target)
-        return image, target, index
+        return *augment(self.transforms, image, target), index
 
-    def _image_problems(self, decode: bool) -> list[str]:
+    def _image_problems(self, paths: list[str], decode: bool) -> list[str]:
         """Also fills in the sizes that the annotations do not give."""
         data, problems = self.annotations, []
-        results = check_images(self.paths.tolist(), data.sizes.tolist(), decode)
+        results = check_images(paths, data.sizes.tolist(), decode)
+        self.digests = np.zeros(len(paths), np.int64)
+        self.is_deep = np.zeros(len(paths), bool)
         for position, result in enumerate(results):
             if isinstance(result, str):
                 problems.append(result)
             else:
-                data.sizes[position] = result
+                data.sizes[position], self.digests[position], self.is_deep[position] = result
         rle_sizes = data.masks.rle_sizes
         for index in np.flatnonzero(
             rle_sizes.any(1) & (rle_sizes != data.sizes[data.images]).any(1)
@@ -173,3 +181,16 @@ class AnnotatedDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
                 f"The RLE of {data.describe(index)} is {width}x{height}, not its image's size."
             )
         return problems
+
+
+def _misread_boxes(data: Annotations) -> list[str]:
+    """Two corners, read as a corner and a size, would train without an error and learn little."""
+    starts, sides, sizes = data.boxes[:, :2], data.boxes[:, 2:], data.sizes[data.images]
+    fit_as_corners = ((sides > starts) & (sides <= sizes + 1)).all(1)
+    stick_out = (starts + sides > 1.05 * sizes).any(1)
+    if len(starts) >= 10 and fit_as_corners.all() and stick_out.mean() > 0.25:
+        return [
+            f"{stick_out.mean():.0%} of the boxes stick out of their images, and none would if "
+            "they were x1, y1, x2, y2. A COCO bbox is x, y, width, height."
+        ]
+    return []

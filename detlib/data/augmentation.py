@@ -13,8 +13,8 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from detlib import ops
-from detlib.data.images import to_tensor
 from detlib.errors import DetlibError
+from detlib.formats.images import to_tensor
 from detlib.structures import BoxList, Keypoints, SegmentationMask
 from detlib.structures.keypoint import mirror_order
 from detlib.structures.packing import masks_of

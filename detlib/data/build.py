@@ -14,7 +14,13 @@ from torch.utils.data import ConcatDataset
 from detlib import distributed
 from detlib.config import Config, resolve
 from detlib.data.augmentation import Augmentation
-from detlib.data.from_config import check_trainable, open_datasets, settle, with_classes
+from detlib.data.from_config import (
+    check_trainable,
+    open_datasets,
+    record_training_data,
+    settle,
+    with_classes,
+)
 from detlib.data.loader import BatchMaker, Loader
 from detlib.data.sampling import (
     BatchPlan,
@@ -140,6 +146,7 @@ def make_data_loader(
     if is_train:
         cfg = settle(cfg)
         check_trainable(cfg, datasets)
+        record_training_data(cfg, datasets)
         graphs = cfg.MODEL.CUDA_GRAPHS and detectors_can_be_captured(torch.device(cfg.MODEL.DEVICE))
         return training_loader(
             cfg, datasets, start_iter, packed=False, bucketed=graphs, shard=shard, augment=augment

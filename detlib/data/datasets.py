@@ -41,9 +41,11 @@ class PascalVOCDataset(AnnotatedDataset):
         transforms: Any = None,
         decode: bool = False,
         annotations: Annotations | None = None,
+        img_dir: PathLike | None = None,
     ) -> None:
-        annotations = annotations or read_voc(Path(data_dir), split)
-        super().__init__(annotations, Path(data_dir, "JPEGImages"), transforms, decode)
+        images = Path(img_dir) if img_dir else None
+        annotations = annotations or read_voc(Path(data_dir), split, images)
+        super().__init__(annotations, None, transforms, decode)
         if use_difficult:
             self.trainable = self.has_area
 

@@ -9,11 +9,12 @@ import torch
 from detlib.data.augmentation import Augmentation, augment, keeping_random_state, seed_everything
 from detlib.data.sampling import BatchPlan
 from detlib.data.transforms import Transform
-from detlib.data.workers import for_sending, started, worker_setup
+from detlib.data.workers import for_sending, started
 from detlib.errors import DetlibError
 from detlib.structures import Images, Targets, pack_images, pack_targets, to_image_list
 from detlib.utils.devices import side_stream
 from detlib.utils.parallel import usable_cores
+from detlib.utils.signals import worker_setup
 from detlib.utils.tensors import map_tensors
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torchvision.transforms.v2 import functional as colour
 
 from detlib.config import Config
-from detlib.data.images import to_tensor
+from detlib.formats.images import to_tensor
 from detlib.structures import BoxList
 
 _JITTERS = {

@@ -8,26 +8,27 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from pycocotools import mask as coco_mask
 
 from detlib.config.user_code import CatalogImports
+from detlib.data.augmentation import augment
 from detlib.errors import DetlibError
 from detlib.formats.annotations import Annotations
-from detlib.formats.names import declared_classes
+from detlib.formats.images import upright_rgb
+from detlib.formats.names import declared_classes, match_names
 from detlib.structures import BoxList
 from detlib.structures.packing import masks_of
-
-
-def _unchanged(image: Any, target: Any) -> tuple[Any, Any]:
-    return image, target
 
 
 class UserDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
     """Labels count from 1, in the order of the class's `CLASSES` if it has them."""
 
     def __init__(self, factory: Any, args: dict[str, Any]) -> None:
-        if "transforms" in inspect.signature(factory).parameters:  # the loader applies them
-            args = {**args, "transforms": _unchanged}
+        if "transforms" in inspect.signature(factory).parameters:
+            # The config's own transforms come afterwards, in the loader.
+            args = {**args, "transforms": functools.partial(augment, args.get("transforms"))}
+        self.bit_depth = 0
         self._imports = CatalogImports()  # It must be unpickled before `source`.
         self.source = factory(**args)
         self._name = type(self.source).__name__
@@ -36,12 +37,13 @@ class UserDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
         self.use_classes(self._own_classes)
 
     def use_classes(self, classes: Sequence[str]) -> None:
-        if unknown := set(self._own_classes) - set(classes):
+        matches = match_names(self._own_classes or classes, classes)
+        if unknown := set(self._own_classes) - matches.keys():
             raise DetlibError(
                 f"The model does not know the classes {sorted(unknown)} of {self._name}."
             )
         self.classes = tuple(classes)
-        labels = [classes.index(name) + 1 for name in self._own_classes or classes]
+        labels = [matches[name] + 1 for name in self._own_classes or classes]
         self._label_of = torch.tensor([0, *labels])
         self.category_ids = {label: own for own, label in enumerate(labels, 1)}
 
@@ -53,6 +55,8 @@ class UserDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
 
     def __getitem__(self, index: int) -> tuple[Any, BoxList, int]:
         image, target = self.source[index][:2]
+        if isinstance(image, Image.Image):
+            image = upright_rgb(image, target.size, self.bit_depth)
         target = target.copy_with_fields(target.fields()).convert("xyxy")
         labels = torch.as_tensor(target.get_field("labels") if len(target) else []).long()
         if not ((labels >= 1) & (labels < len(self._label_of))).all():
@@ -72,8 +76,9 @@ class UserDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
         """The ground truth, for scoring. Building it reads every item once."""
         images, objects = [], []
         for index in range(len(self)):
-            target = self[index][1]
-            images.append({**self.get_img_info(index), "id": index})
+            info = self.get_img_info(index)
+            target = self[index][1].resize((info["width"], info["height"]))
+            images.append({**info, "id": index, "file_name": str(info["file_name"])})
             masks = masks_of(target) if len(target) and target.has_field("masks") else None
             for number, box in enumerate(target.convert("xywh").bbox.tolist()):
                 row = {

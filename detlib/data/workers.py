@@ -1,9 +1,6 @@
-"""The loader's worker processes: how they hand over a batch, and how they meet signals."""
+"""The loader's worker processes: how they hand over a batch, and how their death shows."""
 
-import contextlib
-import functools
 import io
-import multiprocessing
 import os
 import pickle
 import signal
@@ -83,37 +80,6 @@ def _unpack(pickled: bytes, handle: Any, size: int) -> Any:
     finally:
         os.close(descriptor)
     return _Unpacker(pickled, memory).load()
-
-
-@functools.cache
-def _shield(process: int) -> Any:
-    """A flag that this process shares with its workers, however they are started."""
-    return multiprocessing.RawValue("b", False)
-
-
-@contextlib.contextmanager
-def workers_outlasting_signals() -> Iterator[None]:
-    """Schedulers signal every process at once, but the trainer needs its workers until it saves."""
-    shield = _shield(os.getpid())
-    shield.value = True
-    try:
-        yield
-    finally:
-        shield.value = False
-
-
-def worker_setup() -> Any:
-    """The `worker_init_fn` of every loader."""
-    return functools.partial(_handle_signals, _shield(os.getpid()))
-
-
-def _handle_signals(shield: Any, worker: int) -> None:
-    def leave(number: int, frame: Any) -> None:
-        if not shield.value:
-            os._exit(0)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, leave)
 
 
 def started(loader: torch.utils.data.DataLoader[Any]) -> Iterator[Any]:

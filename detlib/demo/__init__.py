@@ -7,7 +7,7 @@ from typing import Any
 from detlib.demo.shapes import write_shapes
 from detlib.engine import load_config, test, train
 from detlib.inference import Predictor
-from detlib.inference.predictor import image_files
+from detlib.inference.inputs import image_files
 from detlib.inference.to_folder import predict_files
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ def run_demo(output: Path, overrides: tuple[Any, ...] = ()) -> dict[str, Any]:
     checkpoint = output / "model_final.pth"
     metrics = test(checkpoint)["val"]
     files = image_files(output / "data" / "val")[:_PICTURES]
-    predict_files(Predictor(checkpoint), files, output)
+    predict_files(Predictor(checkpoint), files, output, move_earlier=True)
     logger.info(
         "On held-out images: box AP50 %.2f, mask AP50 %.2f. Pictures are in %s",
         metrics["bbox"]["AP50"],

@@ -1,5 +1,6 @@
 """A small generated dataset of discs, triangles and stars, in COCO's format."""
 
+import io
 import math
 import random
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from detlib.utils.files import write_json
+from detlib.utils.outputs import Outputs
 
 # Each shape's distances from its centre, at equal angles.
 _SHAPES = {"disc": [1.0] * 24, "triangle": [1.0] * 3, "star": [1.0, 0.5] * 5}
@@ -19,13 +20,16 @@ _SUPERSAMPLING = 3
 def write_shapes(folder: Path, split: str, count: int, seed: int) -> Path:
     """Write `count` images to `folder/split/` and their labels to the JSON file returned."""
     rng = random.Random(seed)
-    (folder / split).mkdir(parents=True, exist_ok=True)
+    names = [f"{image_id:04d}.png" for image_id in range(1, count + 1)]
+    outputs = Outputs(folder)
+    outputs.claim(dict.fromkeys([f"{split}.json", *(f"{split}/{x}" for x in names)], "shapes"))
     images: list[dict[str, Any]] = []
     objects: list[dict[str, Any]] = []
-    for image_id in range(1, count + 1):
+    for image_id, name in enumerate(names, 1):
         picture, outlines = _scene(rng)
-        name = f"{image_id:04d}.png"
-        picture.save(folder / split / name, compress_level=1)
+        encoded = io.BytesIO()
+        picture.save(encoded, "PNG", compress_level=1)
+        outputs.write(f"{split}/{name}", encoded.getvalue(), durable=False)
         images.append(
             {"id": image_id, "file_name": name, "width": picture.width, "height": picture.height}
         )
@@ -40,9 +44,9 @@ def write_shapes(folder: Path, split: str, count: int, seed: int) -> Path:
                 }
             )
     categories = [{"id": number, "name": name} for number, name in enumerate(_SHAPES, 1)]
-    path = folder / f"{split}.json"
-    write_json(path, {"images": images, "annotations": objects, "categories": categories})
-    return path
+    contents = {"images": images, "annotations": objects, "categories": categories}
+    outputs.write_json(f"{split}.json", contents)
+    return folder / f"{split}.json"
 
 
 def _scene(rng: random.Random) -> tuple[Image.Image, list[tuple[int, Any]]]:

@@ -9,10 +9,12 @@ import numpy as np
 
 from detlib.config import Config, resolve
 from detlib.config.catalog import dataset_names
-from detlib.data.annotated_dataset import AnnotatedDataset
+from detlib.data.copies import copies_of
 from detlib.data.from_config import open_splits, with_classes
+from detlib.data.record import identity_of, source_of
 from detlib.errors import DetlibError, bullets
-from detlib.visualization.dataset_samples import labelled_picture, save_picture, spread
+from detlib.utils.outputs import Outputs
+from detlib.visualization.dataset_samples import as_jpeg, labelled_picture, spread
 
 logger = logging.getLogger(__name__)
 
@@ -28,15 +30,20 @@ def check_data(cfg: Config, output: Path, samples: int = 8) -> None:
     splits = [True, False] if cfg.DATASETS.TRAIN else [False]
     groups = open_splits(labels, splits, decode=True)
     cfg = resolve(cfg)
+    outputs, pictures, origins = Outputs(output, moves="results"), {}, {}
     for is_train, datasets in zip(splits, groups, strict=True):
         for name, dataset in zip(dataset_names(cfg, is_train), datasets, strict=True):
             _summarise(name, with_classes(cfg, dataset))
-            folder = output / ("train" if is_train else "test") / name
+            folder, origin = f"{'train' if is_train else 'test'}/{name}", identity_of(dataset)
             for number, index in enumerate(spread(len(dataset), max(0, samples)), 1):
                 stem = Path(dataset.get_img_info(index)["file_name"].replace("\\", "/")).stem
-                save_picture(labelled_picture(dataset, index), folder / f"{number}-{stem[:50]}.jpg")
-    if len(groups) == 2 and (shared := _files(groups[0]) & _files(groups[1])):
-        logger.warning("These test images are also trained on:%s", bullets(sorted(shared)))
+                picture = f"{folder}/{number}-{stem[:50]}.jpg"
+                pictures[picture], origins[picture] = (dataset, index), origin
+    if len(groups) == 2:
+        _report_overlap(*groups)
+    outputs.claim(origins)
+    for picture, (dataset, index) in pictures.items():
+        outputs.write(picture, as_jpeg(labelled_picture(dataset, index)))
     logger.info("The data can be used. Pictures of its labels are in %s", output.absolute())
 
 
@@ -56,6 +63,12 @@ def _summarise(name: str, dataset: Any) -> None:
     )
 
 
-def _files(datasets: list[Any]) -> set[str]:
-    labelled = [dataset for dataset in datasets if isinstance(dataset, AnnotatedDataset)]
-    return {str(path) for dataset in labelled for path in dataset.paths}
+def _report_overlap(trained: list[Any], tested: list[Any]) -> None:
+    for dataset, items in zip(tested, copies_of(trained, tested), strict=True):
+        if len(items):
+            logger.warning(
+                "%d test images of %s, or copies of them, are also trained on:%s",
+                len(items),
+                source_of(dataset),
+                bullets([dataset.get_img_info(item)["file_name"] for item in items]),
+            )

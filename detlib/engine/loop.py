@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from detlib import distributed
 from detlib.data.loader import Batch, Loader, on_device
 from detlib.engine.run import Run
-from detlib.engine.signals import stop_signals
-from detlib.errors import DetlibError, Interrupted, NonFiniteError
+from detlib.engine.same_run import note_damaged_image
+from detlib.errors import BadImage, DetlibError, Interrupted, NonFiniteError
+from detlib.utils.signals import stop_signals
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ def train_to_the_end(run: Run, loader: Loader) -> None:
             run.notify("after_step")
         run.save("model_final")
         if signals := max(distributed.all_gather(run.signals)):
-            raise Interrupted(signals[0], run.iteration)
+            raise Interrupted(signals[0], f"iteration {run.iteration}")
 
 
 def _next_parts(run: Run, batches: Iterator[Batch]) -> list[Batch]:
@@ -52,9 +53,11 @@ def _next_parts(run: Run, batches: Iterator[Batch]) -> list[Batch]:
     if not signals and not reasons:
         return []
     run.save()
+    if isinstance(failure, BadImage):
+        note_damaged_image(run.cfg, run.iteration, failure.path)
     distributed.synchronize()  # torchrun ends the other processes as soon as one has left.
     if signals:
-        raise Interrupted(signals[0], run.iteration)
+        raise Interrupted(signals[0], f"iteration {run.iteration}")
     raise failure or DetlibError(f"Another process stopped: {reasons}")
 
 

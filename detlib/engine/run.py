@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from detlib import distributed
 from detlib.checkpoint import DetectronCheckpointer
+from detlib.checkpoint.checkpointer import damaged_state
 from detlib.checkpoint.plain_values import for_disk
 from detlib.data.loader import Batch
 from detlib.data.sampling import derive_seed
@@ -54,7 +55,8 @@ class Run:
         for name, hook in self._named_hooks().items():
             step.within_update.append(functools.partial(hook.within_update, self))
             if name in resumed.get("hooks", {}):
-                hook.load_state_dict(resumed["hooks"][name])
+                with damaged_state(f"the checkpoint's {name}"):
+                    hook.load_state_dict(resumed["hooks"][name])
 
     def stop(self) -> None:
         """End the run before its next step, as if it were complete. Any one process may ask."""
@@ -109,9 +111,9 @@ class Run:
         return {key: x for hook in self.hooks for key, x in hook.tested_weights().items()}
 
     @contextlib.contextmanager
-    def with_tested_weights(self) -> Iterator[None]:
-        """The model holds the `tested_weights` meanwhile, in the memory that its graphs read."""
-        tested, own = self.tested_weights(), self.strategy.model.state_dict()
+    def with_weights(self, tested: Mapping[str, torch.Tensor]) -> Iterator[None]:
+        """The model holds these weights meanwhile, in the memory that its graphs read."""
+        own = self.strategy.model.state_dict()
         originals = {key: own[key].clone() for key in tested}
         try:
             for key, value in tested.items():

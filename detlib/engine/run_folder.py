@@ -1,37 +1,30 @@
-"""A training run's output folder: claiming it, and deciding whether it holds this same run."""
+"""A training run's output folder: what it holds, claiming it, and the records in it."""
 
 import contextlib
 import errno
+import itertools
+import json
 import logging
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from detlib.checkpoint.checkpointer import last_checkpoint, periodic_checkpoints
-from detlib.config import Config, default_config
-from detlib.config.checks import key_matches
+from detlib.config import Config
 from detlib.config.weights import read_weights
-from detlib.errors import DetlibError, bullets
+from detlib.errors import DetlibError
+from detlib.pretrained.run_weights import BEST, last_checkpoint, periodic_checkpoints
 from detlib.pretrained.weights_file import WeightsFile
-from detlib.utils.nested import flatten
+from detlib.utils.outputs import Outputs
 
 logger = logging.getLogger(__name__)
 
 LOG_FORMAT = "%(asctime)s %(name)s %(levelname)s: %(message)s"
-_TRAINING_KEYS = ("SOLVER.", "MODEL.", "INPUT.", "DATASETS.TRAIN", "SEED", "DTYPE")
-# What makes another model, even where the weights would still fit.
-_MODEL_KEYS = (
-    "MODEL.*_ON *.RPN_ONLY *.CONV_BODY *.ANCHOR_S* *.ASPECT_RATIOS *OCTAVE *.BBOX_REG_WEIGHTS "
-    "*.POOLER_* *DILATION MODEL.FPN.* MODEL.GROUP_NORM.* *.FEATURE_EXTRACTOR *.PREDICTOR "
-    "*.RPN_HEAD *.META_ARCHITECTURE *.NAME *.EXTRA_HEADS *.NORM"
-)
-_MACHINE_KEYS = ("MODEL.DEVICE", "MODEL.CUDA_GRAPHS", "SOLVER.ACCUMULATE_STEPS")
 
 
 class _LogFile(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
-        if not isinstance(sys.exc_info()[1], OSError):  # on a full disk, the next save says so
+        if not isinstance(sys.exc_info()[1], OSError):  # On a full disk, the next save says so.
             super().handleError(record)
 
 
@@ -42,9 +35,9 @@ def checkpoint_to_resume(cfg: Config) -> WeightsFile | None:
         return read_weights(latest)
     found = [*periodic_checkpoints(folder), *folder.glob("model_final.pth")]
     if not (folder / "config.yml").is_file():
-        found += folder.glob("model_best.pth")
+        found += folder.glob(BEST)
     elif found and (weights := read_weights(found[-1])).is_detlib:
-        return weights  # the run was killed before it could write its pointer
+        return weights  # The run was killed before it could write its pointer.
     if found:
         raise DetlibError(
             f"{folder.absolute()} holds {found[-1].name} from another run, which training could "
@@ -54,7 +47,7 @@ def checkpoint_to_resume(cfg: Config) -> WeightsFile | None:
 
 
 def best_weights(cfg: Config) -> WeightsFile | None:
-    path = Path(cfg.OUTPUT_DIR, "model_best.pth")
+    path = Path(cfg.OUTPUT_DIR, BEST)
     return read_weights(path) if path.is_file() else None
 
 
@@ -72,7 +65,7 @@ def claimed(folder: Path) -> Iterator[None]:
     try:
         assert handler.stream is not None
         _lock(handler.stream.fileno(), folder)
-        for leftover in folder.glob(".model_*.pth.partial"):  # of a run killed while saving
+        for leftover in folder.glob(".model_*.pth.partial"):  # A run was killed while saving.
             leftover.unlink()
         package.setLevel(min(package.getEffectiveLevel(), logging.INFO))
         package.addHandler(handler)
@@ -80,7 +73,7 @@ def claimed(folder: Path) -> Iterator[None]:
     finally:
         package.removeHandler(handler)
         package.setLevel(level)
-        with contextlib.suppress(OSError):  # a full disk has been reported already
+        with contextlib.suppress(OSError):  # A full disk has been reported already.
             handler.close()
 
 
@@ -90,43 +83,38 @@ def _lock(descriptor: int, folder: Path) -> None:
         import fcntl
 
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (ImportError, OSError) as error:  # Windows and some network folders have no such locks
+    except (ImportError, OSError) as error:  # Windows and some network folders have no locks.
         if getattr(error, "errno", None) in (errno.EACCES, errno.EAGAIN):
             raise DetlibError(
                 f"Another run is training in {folder.absolute()}. Choose another OUTPUT_DIR."
             ) from None
 
 
-def check_same_run(cfg: Config, checkpoint: WeightsFile) -> None:
-    """Log what has changed since `checkpoint`, or refuse if this is really another run."""
-    before, now = checkpoint.config, flatten(cfg)
-    if before:  # Keys that came after the checkpoint was written stood at their defaults.
-        before = flatten(default_config()) | before
-    changed = [key for key in before if key != "OUTPUT_DIR" and now.get(key) != before[key]]
-    lines = {key: f"{key}: {before[key]!r} -> {now.get(key)!r}" for key in changed}
-    finished = checkpoint.entries.get("iteration", 0) >= cfg.SOLVER.MAX_ITER
-
-    def starts_another_run(key: str) -> bool:
-        if finished:  # nothing is left to train, so the change would be ignored
-            return key.startswith(_TRAINING_KEYS) and key not in _MACHINE_KEYS
-        if key == "MODEL.WEIGHT":
-            return _other_start(now[key], before[key], checkpoint)
-        return key_matches(key, _MODEL_KEYS)
-
-    conflicts = [key for key in changed if starts_another_run(key)]
-    if conflicts:
-        kind = "a finished run" if finished else "a run"
-        other_way = ", or raise SOLVER.MAX_ITER to train on" if finished else ""
-        raise DetlibError(
-            f"{checkpoint.path.parent} already holds {kind} with other settings:"
-            f"{bullets([lines[key] for key in conflicts])}\nChoose a new OUTPUT_DIR{other_way}."
-        )
-    if changed:
-        logger.info("Changed since the checkpoint:%s", bullets(list(lines.values())))
-
-
-def _other_start(now: str, before: str, checkpoint: WeightsFile) -> bool:
-    """Whether MODEL.WEIGHT names new weights, not the old ones moved or the checkpoint itself."""
-    is_checkpoint = os.path.exists(now) and os.path.samefile(now, checkpoint.path)
-    moved = Path(now).name == Path(before).name and not os.path.exists(before)
-    return bool(now) and not is_checkpoint and not moved
+def write_records(cfg: Config, train_sets: list[Any]) -> None:
+    """The settled config, the classes and the split, for people to read."""
+    names, ids = train_sets[0].classes, train_sets[0].category_ids
+    records = {
+        "config.yml": cfg.dump(allow_unicode=True),
+        "labels.json": json.dumps({i: names[label - 1] for label, i in ids.items()}) + "\n",
+    }
+    if held_out := cfg.sources.trained_on["held_out"]:
+        sides = [
+            {
+                "data": source,
+                "held_out": held,
+                "trained_on": [dataset.get_img_info(i)["file_name"] for i in range(len(dataset))],
+            }
+            for source, held, dataset in zip(
+                cfg.sources.trained_on["sources"], held_out, train_sets, strict=True
+            )
+        ]
+        records["split.json"] = json.dumps(sides, indent=1) + "\n"
+    outputs = Outputs(Path(cfg.OUTPUT_DIR))
+    for usual, text in records.items():
+        # A user's own file of that name stays, as it may be the very config that is running.
+        others = (usual.replace(".", f".{number}.") for number in itertools.count(2))
+        name = next(x for x in itertools.chain([usual], others) if outputs.is_free(x, "run"))
+        if name != usual:
+            logger.info("%s is not as detlib wrote it, so this run's is in %s", usual, name)
+        outputs.claim({name: "run"})
+        outputs.write(name, text.encode())

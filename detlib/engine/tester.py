@@ -17,11 +17,14 @@ from tqdm import tqdm
 from detlib import distributed, precision
 from detlib.config import Config, resolve
 from detlib.config.catalog import dataset_entries, dataset_names
+from detlib.config.classes import training_annotations
 from detlib.config.resolver import checked, resolved_with
 from detlib.data.build import inference_loader
-from detlib.data.from_config import open_datasets
+from detlib.data.from_config import open_datasets, record_training_data
 from detlib.data.loader import on_device
+from detlib.data.record import describe_test_set, overlap_note
 from detlib.engine.encoding import encode_all
+from detlib.engine.result_folder import PICTURES, ResultFolder
 from detlib.errors import DetlibError
 from detlib.evaluation import check_expected_results, evaluate, image_results
 from detlib.evaluation.results import proposal_results
@@ -33,6 +36,7 @@ from detlib.inference.loading import (
     find_trained,
     load_trained,
     report_precision,
+    settings_id,
 )
 from detlib.inference.result import Prediction
 from detlib.inference.step import evaluating, inference_step, uses_graphs
@@ -40,9 +44,10 @@ from detlib.modeling import Detector
 from detlib.precision import Strategy, strategy_of
 from detlib.structures import BoxList
 from detlib.utils.devices import resolve_device, seed_device
-from detlib.utils.files import PathLike, write_json
+from detlib.utils.files import PathLike
 from detlib.utils.nested import flatten
-from detlib.visualization.dataset_samples import labelled_picture, save_picture, spread
+from detlib.utils.outputs import fingerprint
+from detlib.visualization.dataset_samples import labelled_picture, spread
 
 logger = logging.getLogger(__name__)
 
@@ -53,10 +58,9 @@ _FREE_AFTER_BUILDING = (
     "DATASETS.", "DATALOADER.NUM_WORKERS", "INPUT.MIN_SIZE", "INPUT.MAX_SIZE", "OUTPUT_DIR",
     "PATHS_CATALOG", "TEST.IMS_PER_BATCH", "TEST.BBOX_AUG.", "TEST.EXPECTED", "TEST.KEYPOINT",
 )  # fmt: skip
-_PICTURES = 8
 _LEAST_SCORE_DRAWN = 0.5
 
-Scores = dict[str, dict[str, Any]]  # metrics by dataset name
+Scores = dict[str, dict[str, Any]]  # The metrics, by dataset name.
 
 
 class Tester:
@@ -74,7 +78,8 @@ class Tester:
             "_".join(filter(None, [name, getattr(dataset, "part", "")])): dataset
             for name, dataset in zip(dataset_names(cfg), datasets, strict=True)
         }
-        self.pictures: dict[str, list[Image.Image]] = {}  # of the last run
+        self.sources = {name: describe_test_set(cfg, x) for name, x in self.datasets.items()}
+        self.pictures: dict[str, list[Image.Image]] = {}  # They are those of the last run.
         self.precision = report_precision(cfg, strategy)
         self._step = inference_step(cfg, model, strategy)
         # With a limit of 0 it captures nothing, but works in the graphs' memory.
@@ -85,7 +90,7 @@ class Tester:
         self, output: Path | None = None, stopping: Callable[[], bool] = lambda: False
     ) -> Scores:
         """With `output`, results go to its `inference/<name>/`. Once `stopping()`, none come."""
-        scores = {}
+        scores, failure = {}, None
         for name, dataset in self.datasets.items():
             start = time.perf_counter()
             with evaluating(self.trained.model):
@@ -95,9 +100,13 @@ class Tester:
             results = {i: rows for part in distributed.gather(results) for i, rows in part.items()}
             if not distributed.is_main_process():
                 continue
-            folder = output / "inference" / name if output else None
-            metrics = evaluate(self.trained.cfg, dataset, results, folder)
-            scores[name] = {**metrics, "precision": self.precision}
+            source, folder = self.trained.source | self.sources[name], None
+            if output:
+                settings = fingerprint(settings_id(self.cfg), self.precision)
+                folder = ResultFolder(output / "inference" / name, source, settings)
+            write = folder.write if folder else None
+            metrics = evaluate(self.cfg, dataset, results, write, overlap_note(source))
+            scores[name] = {**metrics, "precision": self.precision, "source": source}
             rate = len(dataset) / (time.perf_counter() - start)
             logger.info(
                 "Tested %d images of %s at %.1f images/s, scoring included",
@@ -105,14 +114,14 @@ class Tester:
                 name,
                 rate,
             )
-            if folder:
-                write_json(folder / "metrics.json", scores[name], indent=2)
             self.pictures[name] = [labelled_picture(dataset, i, p) for i, p in samples.items()]
             if folder:
-                for number, picture in enumerate(self.pictures[name], 1):
-                    save_picture(picture, folder / "pictures" / f"{number}.jpg")
-                logger.info("Results and pictures are in %s", folder)
-        return distributed.all_gather(scores)[0]
+                folder.finish(scores[name], self.pictures[name])
+                failure = failure or folder.failure
+        scores, failure = distributed.all_gather((scores, failure))[0]
+        if failure:
+            raise DetlibError(f"{failure} Set OUTPUT_DIR to a folder that can be written to.")
+        return scores
 
     @torch.no_grad()
     def losses(self, name: str) -> dict[str, float]:
@@ -148,7 +157,7 @@ class Tester:
         loader = inference_loader(cfg, dataset, shard=distributed.shard())
         threshold = cfg.MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS_THRESHOLD
         share = sum(len(plan.indices) for plan in loader.plans())
-        drawn, samples = spread(share, _PICTURES), {}
+        drawn, samples = spread(share, PICTURES), {}
 
         def at_original_size() -> Iterator[tuple[int, BoxList]]:
             batches = itertools.takewhile(lambda _: not stopping(), loader)
@@ -209,7 +218,9 @@ def test(
         open_datasets(cfg, is_train=False)  # What is wrong with them shows before a model is built.
         trained = load_trained(cfg, weights, strategy)
         del weights
-        return as_expected(cfg, Tester(trained.cfg, trained.model).run(Path(cfg.OUTPUT_DIR)))
+        tester = Tester(trained.cfg, trained.model)
+        tester.trained.source = trained.source
+        return as_expected(cfg, tester.run(Path(cfg.OUTPUT_DIR)))
 
 
 def _test_in_memory(model: Detector, config_file: Any, overrides: Sequence[Any]) -> Scores:
@@ -224,5 +235,8 @@ def _test_in_memory(model: Detector, config_file: Any, overrides: Sequence[Any])
     cfg.merge_from_list(overrides)
     values = flatten(checked(cfg))
     cfg = resolved_with(model.cfg, {key: values[key] for key in keys})
+    if not cfg.sources.trained_on and training_annotations(model.cfg):
+        # No checkpoint says what this model has seen, but the config that built it does.
+        record_training_data(model.cfg, open_datasets(model.cfg, True), open_datasets(cfg, False))
     output = Path(cfg.OUTPUT_DIR) if "OUTPUT_DIR" in keys else None
     return as_expected(cfg, Tester(cfg, model).run(output))

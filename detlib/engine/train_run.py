@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,14 @@ from detlib import __version__, distributed
 from detlib.checkpoint import DetectronCheckpointer
 from detlib.config import Config
 from detlib.config.catalog import dataset_entries
+from detlib.config.limits import keep_as_trained
 from detlib.config.resolver import checked
 from detlib.config.weights import read_weights
 from detlib.data import settle
 from detlib.data.augmentation import Augmentation
 from detlib.data.build import training_loader
-from detlib.data.from_config import check_trainable, open_splits, with_classes
+from detlib.data.from_config import check_trainable, open_splits, record_training_data, with_classes
+from detlib.data.record import overlap_note
 from detlib.engine.hooks import (
     Checkpoints,
     EarlyStopping,
@@ -28,17 +31,19 @@ from detlib.engine.hooks import (
 )
 from detlib.engine.loop import train_to_the_end
 from detlib.engine.run import Run
-from detlib.engine.run_folder import best_weights, check_same_run, checkpoint_to_resume, claimed
+from detlib.engine.run_folder import best_weights, checkpoint_to_resume, claimed, write_records
+from detlib.engine.same_run import check_same_data, check_same_run
 from detlib.engine.step import TrainStep
 from detlib.engine.tester import Scores, Tester, as_expected
 from detlib.errors import DetlibError
-from detlib.inference.loading import choose_strategy, report_precision
+from detlib.inference.loading import choose_strategy, report_precision, weights_source
 from detlib.modeling import build_detection_model
 from detlib.precision import Strategy
+from detlib.pretrained.containers import identity_of
+from detlib.pretrained.run_weights import BEST, best_of_run
 from detlib.pretrained.weights_file import WeightsFile
 from detlib.solver import make_lr_scheduler, make_optimizer
 from detlib.utils.devices import resolve_device, seed_device
-from detlib.utils.files import write_json, write_text
 
 logger = logging.getLogger(__name__)
 
@@ -69,12 +74,13 @@ def train(
         cfg.DTYPE = strategy.name
         validates = not skip_test or cfg.SOLVER.TEST_PERIOD > 0 or cfg.SOLVER.VALIDATIONS > 0
         validates = validates and bool(dataset_entries(cfg, is_train=False))
-        cfg, train_sets = _settle_with_data(cfg, resumed, validates)
+        best = best_weights(cfg)
+        earlier = resumed or best
+        cfg, train_sets = _settle_with_data(cfg, resumed, earlier, validates)
 
         if distributed.is_main_process():
             stack.enter_context(claimed(Path(cfg.OUTPUT_DIR)))
-        best = best_weights(cfg)
-        if earlier := resumed or best:
+        if earlier:
             check_same_run(cfg, earlier)
         step, checkpointer, extras = _prepare_model(cfg, strategy, resumed)
         loader = training_loader(
@@ -99,19 +105,47 @@ def train(
 
         stack.callback(run.notify, "after_train")
         train_to_the_end(run, loader)
-        if validation is None:
-            return {}
-        scores = validation.validate(run, None if skip_test else Path(cfg.OUTPUT_DIR))
+        scores = _last_validation(run, validation, skip_test) if validation else {}
+        _name_the_weights(Path(cfg.OUTPUT_DIR), validation)
         return {} if skip_test else as_expected(cfg, scores)
 
 
+def _last_validation(run: Run, validation: Validation, skip_test: bool) -> Scores:
+    if skip_test:
+        return validation.validate(run, None)
+    final = Path(run.cfg.OUTPUT_DIR, "model_final.pth")
+    if run.is_main:
+        validation.tester.trained.source = weights_source(final, identity_of(final))
+    return validation.validate(run, final.parent)
+
+
+def _name_the_weights(folder: Path, validation: Validation | None) -> None:
+    if not distributed.is_main_process():
+        return
+    chosen = best_of_run(folder).absolute()
+    if chosen.name == BEST and validation is not None:
+        notes = "".join(map(overlap_note, validation.tester.sources.values()))
+        logger.info(
+            "The best weights, with a score of %.4f, are %s%s", validation.best, chosen, notes
+        )
+    else:
+        logger.info("The weights to use are %s", chosen)
+    logger.info("--ckpt %s selects them", shlex.quote(str(folder.absolute())))
+
+
 def _settle_with_data(
-    cfg: Config, resumed: WeightsFile | None, validates: bool
+    cfg: Config, resumed: WeightsFile | None, earlier: WeightsFile | None, validates: bool
 ) -> tuple[Config, list[Any]]:
     """Everything that can be wrong with the data shows now, and not after hours of training."""
     if cfg.SOLVER.PATIENCE and not validates:
         raise DetlibError("SOLVER.PATIENCE needs DATASETS.TEST or DATASETS.HOLD_OUT to judge by.")
+    if earlier:
+        cfg.sources.recorded = earlier.data
+        keep_as_trained(cfg, earlier.config)
     groups = open_splits(cfg, [True, False] if validates else [True])
+    record_training_data(cfg, groups[0], groups[1] if validates else ())
+    if earlier:
+        check_same_data(cfg, earlier)
     cfg = settle(cfg, resumed)
     check_trainable(cfg, groups[0])
     for datasets in groups:
@@ -176,6 +210,4 @@ def _describe(cfg: Config, train_sets: list[Any]) -> None:
     if solver.DECAY == "steps" and min(solver.STEPS, default=0) >= solver.MAX_ITER:
         logger.warning("SOLVER.STEPS lie beyond SOLVER.MAX_ITER, so the rate will never fall.")
     if distributed.is_main_process():
-        folder, ids = Path(cfg.OUTPUT_DIR), train_sets[0].category_ids
-        write_text(folder / "config.yml", cfg.dump(allow_unicode=True))
-        write_json(folder / "labels.json", {i: names[label - 1] for label, i in ids.items()})
+        write_records(cfg, train_sets)

@@ -70,14 +70,15 @@ def _mean(precision: Any) -> float:
 
 def _ground_truth(dataset: Any, task: str) -> dict[str, Any]:
     data = dataset.annotations
-    images, objects = [], []
+    images = []
+    objects: list[dict[str, Any]] = []
     for image, position in enumerate(dataset.indices.tolist()):
         width, height = data.sizes[position].tolist()
         images.append({"id": image, "width": width, "height": height})
         for index in data.objects(position).tolist():
             box, area = data.boxes[index].tolist(), float(data.areas[index])
-            row = {"id": index + 1, "image_id": image, "category_id": int(dataset.labels[index])}
-            row |= {"bbox": box, "iscrowd": int(data.crowds[index])}
+            row: dict[str, Any] = {"image_id": image, "category_id": int(dataset.labels[index])}
+            row |= {"bbox": box, "iscrowd": int(data.crowds[index] or data.unscored[index])}
             has_mask = data.masks.present[index]
             if math.isnan(area):
                 area = _area(data.masks.coco(index), height, width) if has_mask else box[2] * box[3]
@@ -92,7 +93,14 @@ def _ground_truth(dataset: Any, task: str) -> dict[str, Any]:
             elif task == "segm":  # its mask is unknown, so masks inside its box are not judged
                 x, y, right, bottom = box[0], box[1], box[0] + box[2], box[1] + box[3]
                 row |= {"segmentation": [[x, y, right, y, right, bottom, x, bottom]], "iscrowd": 1}
-            objects.append(row | {"area": area})
+            row["area"] = area
+            if data.categories[data.category_indices[index]].get("scored", True):
+                objects.append(row)
+            else:  # Whatever is found there counts neither way.
+                labels = range(1, len(dataset.classes) + 1)
+                objects += [row | {"category_id": label, "iscrowd": 1} for label in labels]
+    for number, row in enumerate(objects, 1):
+        row["id"] = number
     categories = [{"id": label, "name": name} for label, name in enumerate(dataset.classes, 1)]
     return {"info": {}, "images": images, "annotations": objects, "categories": categories}
 

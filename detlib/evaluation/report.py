@@ -1,11 +1,12 @@
 """Writing a dataset's results, scoring them, and checking the scores."""
 
+import io
 import logging
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 
 from detlib.config import Config, detection_limit
@@ -15,20 +16,29 @@ from detlib.evaluation.coco import coco_scores
 from detlib.evaluation.proposals import proposal_recall
 from detlib.evaluation.results import Rows
 from detlib.evaluation.voc import voc_scores
-from detlib.utils.files import atomic_write, write_text
 from detlib.utils.memory import without_gc
 
 logger = logging.getLogger(__name__)
 
+RESULT_FILES = ("bbox.json", "segm.json", "keypoints.json", "box_proposals.pth", "result.txt")
+Write = Callable[[str, bytes], None]  # It takes a file's name and its contents.
+
 
 @without_gc()
 def evaluate(
-    cfg: Config, dataset: Any, results: Mapping[int, dict[str, Any]], folder: Path | None = None
+    cfg: Config,
+    dataset: Any,
+    results: Mapping[int, dict[str, Any]],
+    write: Write | None = None,
+    note: str = "",
 ) -> dict[str, Any]:
-    """Score each image's `image_results`. The result files are on disk before scoring starts."""
+    """Score each image's `image_results`, and log the scores with `note` beside each.
+
+    `write` is given the `RESULT_FILES`, before scoring starts where that is possible.
+    """
     if any("box_proposal" in result for result in results.values()):
         return _evaluate_proposals(
-            dataset, {i: results[i]["box_proposal"] for i in sorted(results)}, folder
+            dataset, {i: results[i]["box_proposal"] for i in sorted(results)}, write, note
         )
     tasks: dict[str, Rows] = {}
     for index in sorted(results):
@@ -36,11 +46,12 @@ def evaluate(
             # A class that the file does not list has no id there, and nothing to be scored on.
             known = (row for row in rows if row["category_id"] in dataset.category_ids)
             tasks.setdefault(task, []).extend({"image_id": index, **row} for row in known)
-    if folder is not None:
-        _write_results(dataset, tasks, folder)
+    if write is not None:
+        _write_results(dataset, tasks, write)
 
     metrics: dict[str, Any] = {}
     per_class, limit, data = {}, detection_limit(cfg), dataset.annotations
+    _note_crowded_images(dataset, limit)
     labelled = {"bbox": True, "segm": data.masks.any, "keypoints": data.keypoints.any()}
     for task, rows in tasks.items():
         if not labelled[task]:
@@ -49,21 +60,34 @@ def evaluate(
         metrics[task], per_class[task] = coco_scores(
             dataset, task, rows, limit, cfg.TEST.KEYPOINT_SIGMAS
         )
-        note = "" if task == "keypoints" else f"  (up to {limit} detections an image)"
-        _log(task, metrics[task], note)
+        bound = "" if task == "keypoints" else f"  (up to {limit} detections an image)"
+        _log(task, metrics[task], bound + note)
     if isinstance(dataset, PascalVOCDataset):
         metrics["voc"], per_class["voc"] = voc_scores(dataset, tasks["bbox"])
-        _log("voc", metrics["voc"])
-        if folder is not None:
+        _log("voc", metrics["voc"], note)
+        if write is not None:
             lines = [
                 f"{name}: {value:.4f}\n"
                 for name, value in (metrics["voc"] | per_class["voc"]).items()
             ]
-            write_text(folder / "result.txt", "".join(lines))
+            write("result.txt", ("".join(lines) + note.strip()).encode())
     return {**metrics, "per_class": per_class}
 
 
-def _write_results(dataset: Any, tasks: dict[str, Rows], folder: Path) -> None:
+def _note_crowded_images(dataset: Any, limit: int) -> None:
+    data = dataset.annotations
+    counts = np.bincount(data.images[~data.crowds], minlength=len(data.sizes))
+    if crowded := int((counts[getattr(dataset, "indices", slice(None))] > limit).sum()):
+        logger.warning(
+            "%d test images have more objects than the %d that this model may detect, which lowers "
+            "its scores. Raise MODEL.ROI_HEADS.DETECTIONS_PER_IMG, or TEST.DETECTIONS_PER_IMG for "
+            "a one-stage model.",
+            crowded,
+            limit,
+        )
+
+
+def _write_results(dataset: Any, tasks: dict[str, Rows], write: Write) -> None:
     images = [dataset.get_img_info(index)["id"] for index in range(len(dataset))]
     categories = dataset.category_ids
     for task, rows in tasks.items():
@@ -72,20 +96,20 @@ def _write_results(dataset: Any, tasks: dict[str, Rows], folder: Path) -> None:
             | {"image_id": images[row["image_id"]], "category_id": categories[row["category_id"]]}
             for row in rows
         ]
-        with atomic_write(folder / f"{task}.json") as file:
-            file.write(msgspec.json.encode(own_ids))
+        write(f"{task}.json", msgspec.json.encode(own_ids))
 
 
 def _evaluate_proposals(
-    dataset: Any, proposals: dict[int, Any], folder: Path | None
+    dataset: Any, proposals: dict[int, Any], write: Write | None, note: str
 ) -> dict[str, Any]:
-    if folder is not None:
-        with atomic_write(folder / "box_proposals.pth") as file:
-            torch.save(
-                {dataset.get_img_info(i)["id"]: torch.tensor(p) for i, p in proposals.items()}, file
-            )
+    if write is not None:
+        file = io.BytesIO()
+        torch.save(
+            {dataset.get_img_info(i)["id"]: torch.tensor(p) for i, p in proposals.items()}, file
+        )
+        write("box_proposals.pth", file.getvalue())
     recall = proposal_recall(dataset, {index: rows[:, :4] for index, rows in proposals.items()})
-    _log("box_proposal", recall)
+    _log("box_proposal", recall, note)
     return {"box_proposal": recall, "per_class": {"box_proposal": {}}}
 
 

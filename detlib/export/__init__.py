@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +19,8 @@ from detlib.export.triton_server import model_config
 from detlib.inference.loading import choose_strategy, find_trained, load_trained
 from detlib.inference.step import observe_dtypes
 from detlib.pretrained.weights_file import WeightsFile
-from detlib.utils.files import PathLike, atomic_write, write_json, write_text
+from detlib.utils.files import PathLike
+from detlib.utils.outputs import Outputs
 
 logger = logging.getLogger(__name__)
 
@@ -52,19 +52,23 @@ def export(
         raise DetlibError(f"The output of a {format} export is {kind}, and {output} is not.")
     if target.exists() and target.samefile(weights.path):
         raise DetlibError(f"The output {output} is the checkpoint itself. Choose another name.")
+    folder, names = output.parent, [output.name]
+    if format == "triton":
+        folder, names = output, ["1/model.pt", "config.pbtxt", METADATA]
+    files = Outputs(folder)
+    files.claim(dict.fromkeys(names, weights.identity))
 
     with tempfile.TemporaryDirectory() as scratch, ops.force_kernels(False):
         draft = Path(scratch) / "model"
         metadata, outputs, compared = _write_and_compare(cfg, weights, format, draft, output)
-        if not compared:  # agreeing on nothing proves nothing, so try a copy that keeps every box
+        if not compared:  # To agree on nothing proves nothing, so a copy keeps every box.
             cfg.MODEL.ROI_HEADS.SCORE_THRESH = cfg.MODEL.RETINANET.INFERENCE_TH = 0.0
             other = draft.with_name("all")
             *_, compared = _write_and_compare(cfg, weights, format, other, output)
-        with atomic_write(target) as file, draft.open("rb") as source:
-            shutil.copyfileobj(source, file)
+        files.write(names[0], draft.read_bytes())
     if format == "triton":
-        write_text(output / "config.pbtxt", model_config(outputs))
-        write_json(output / METADATA, metadata, indent=2)
+        files.write("config.pbtxt", model_config(outputs).encode())
+        files.write_json(METADATA, metadata, indent=2)
     logger.info(
         "Wrote %s in %s (DTYPE %s; observed %s in the backbone and %s in the heads). It matches "
         "the eager model on %d detections in 4 images. It needs %s.",
@@ -94,6 +98,7 @@ def _write_and_compare(
     outputs = example_outputs(trained.model)
     metadata = {
         "detlib": __version__,
+        "source": trained.source | {"weights": weights.path.name},  # The folder is private.
         "dtype": str(dtype).removeprefix("torch."),
         "strategy": requested.name,
         "observed": observe_dtypes(folded, strategy),

@@ -13,6 +13,7 @@ from detlib.errors import DetlibError
 from detlib.export.serving import ServingModel
 from detlib.utils import torchscript
 
+_DEEPEST_CALL = 20
 METADATA = "detlib.json"
 
 
@@ -35,6 +36,10 @@ def write(model: ServingModel, path: Path, metadata: dict[str, Any]) -> None:
     ]
     frozen = torchscript.freeze(scripted, [name for name, _ in tensors])
     graph = frozen.graph
+    # A function that has run without optimising keeps its own calls, and each pass opens one level.
+    for _ in range(_DEEPEST_CALL):
+        if graph.findAllNodes("prim::CallFunction"):
+            torch._C._jit_pass_inline(graph)
     with graph.insert_point_guard(next(graph.nodes())):
         no = graph.insertConstant(False)
     for choice in graph.findAllNodes("detlib::use_kernel"):

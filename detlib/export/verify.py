@@ -11,9 +11,9 @@ from torch import Tensor
 from detlib import ops
 from detlib.config import Config
 from detlib.data.from_config import open_datasets
-from detlib.data.images import to_tensor
 from detlib.data.transforms import resize
 from detlib.errors import DetlibError
+from detlib.formats.images import to_tensor
 
 Model = Callable[[Tensor], Sequence[Tensor]]
 

@@ -1,15 +1,18 @@
-"""Cityscapes' own folders, read into COCO's form."""
+"""Cityscapes' own folders."""
 
 import json
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from detlib.errors import DetlibError
 from detlib.formats.annotations import Annotations
+from detlib.formats.images import opened_image
+from detlib.structures.rle import masks_by_value
 
 # The labels that have instances. Their ids in the dataset run from 24.
 CLASSES = (
@@ -17,6 +20,9 @@ CLASSES = (
     "bicycle",
 )  # fmt: skip
 _FIRST_ID = 24
+# The dataset's own scripts leave these classes, and objects of fewer pixels, out of the scores.
+_NOT_SCORED = ("caravan", "trailer")
+_SMALLEST_SCORED = 100
 
 
 def read_cityscapes(
@@ -35,8 +41,8 @@ def read_cityscapes(
         ending = "gtFine_polygons.json" if mode == "poly" else "gtFine_instanceIds.png"
         path = labels / split / file.parent.name / file.name.replace("leftImg8bit.png", ending)
         try:
-            return _polygons(path) if mode == "poly" else _instances(path)
-        except (OSError, ValueError, KeyError) as error:
+            return _instances(_drawn_polygons(path, file) if mode == "poly" else _read_ids(path))
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise DetlibError(f"Cannot read {path}: {error!r}") from error
 
     with ThreadPoolExecutor() as pool:
@@ -52,39 +58,45 @@ def read_cityscapes(
         "annotations": objects,
         "categories": [{"id": n, "name": name} for n, name in enumerate(CLASSES, _FIRST_ID)],
     }
-    return Annotations(contents, labels / split)
+    annotations = Annotations(contents, labels / split, image_folder=images)
+    annotations.unscored = annotations.areas < _SMALLEST_SCORED
+    for category in annotations.categories:
+        category["scored"] = category["name"] not in _NOT_SCORED
+    return annotations
 
 
-def _polygons(path: Path) -> list[dict[str, Any]]:
-    return [
-        {
-            "category_id": _FIRST_ID + CLASSES.index(name),
-            "iscrowd": name != row["label"],
-            "segmentation": [[value for point in row["polygon"] for value in point]],
-        }
-        for row in json.loads(path.read_bytes())["objects"]
-        if (name := row["label"].removesuffix("group")) in CLASSES and not row.get("deleted")
-    ]
+def _drawn_polygons(path: Path, picture: Path) -> Any:
+    """The instance image, drawn as the dataset's scripts draw it: later polygons hide earlier."""
+    contents = json.loads(path.read_bytes())
+    with opened_image(picture) as (image, _):
+        canvas = Image.new("I", image.size)
+    pen, counts = ImageDraw.Draw(canvas), Counter[str]()
+    for row in contents["objects"]:
+        if row.get("deleted") or row["label"] == "license plate":  # A plate hides no car.
+            continue
+        name, value = row["label"].removesuffix("group"), 0
+        if name in CLASSES:
+            value = _FIRST_ID + CLASSES.index(name)
+            if name == row["label"]:
+                value, counts[name] = value * 1000 + counts[name], counts[name] + 1
+        if len(row["polygon"]) > 1:
+            pen.polygon([tuple(point) for point in row["polygon"]], value)
+    return np.asarray(canvas)
 
 
-def _instances(path: Path) -> list[dict[str, Any]]:
+def _read_ids(path: Path) -> Any:
+    with opened_image(path) as (image, _):
+        return np.asarray(image)
+
+
+def _instances(ids: Any) -> list[dict[str, Any]]:
     """A pixel holds label * 1000 + instance, or the bare label in a group."""
-    with Image.open(path) as image:
-        ids, size = np.asarray(image).T.ravel(), [image.height, image.width]
-    bounds = np.r_[0, np.flatnonzero(ids[1:] != ids[:-1]) + 1, ids.size]
-    values, rows = ids[bounds[:-1]], []
-    for value in np.unique(values).tolist():
+    rows = []
+    for value, mask in masks_by_value(ids).items():
         label = value // 1000 if value >= 1000 else value
         if 0 <= label - _FIRST_ID < len(CLASSES):
-            runs = np.flatnonzero(values == value)
-            counts = np.diff(
-                np.stack([bounds[runs], bounds[runs + 1]], 1).ravel(), prepend=0, append=ids.size
-            )
+            area = int(mask["counts"][1::2].sum())
             rows.append(
-                {
-                    "category_id": label,
-                    "iscrowd": value < 1000,
-                    "segmentation": {"size": size, "counts": counts},
-                }
+                {"category_id": label, "ignore": value < 1000, "segmentation": mask, "area": area}
             )
     return rows

@@ -10,23 +10,15 @@ import msgspec
 
 from detlib.errors import DetlibError
 from detlib.formats.annotations import Annotations
-from detlib.formats.names import class_name
 from detlib.utils.memory import without_gc
 
 MAX_FILE_BYTES = 4 * 2**30  # COCO's largest is under an eighth of this
-MAX_CATEGORIES = 50_000
 
 
 _OBJECT_KEYS = (
-    "id",
-    "image_id",
-    "category_id",
-    "bbox",
-    "area",
-    "iscrowd",
-    "keypoints",
-    "attributes",
-)
+    "id", "image_id", "category_id", "bbox", "area", "iscrowd", "keypoints", "attributes", "ignore",
+    "rotation",
+)  # fmt: skip
 
 
 @without_gc()
@@ -51,14 +43,6 @@ def _read_contents(path: Path, fields: Sequence[str]) -> dict[str, Any]:
         rows = contents.get(key)
         if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
             raise DetlibError(f"{path} is not a COCO annotation file: it has no `{key}` list.")
-    if not 0 < len(contents["categories"]) <= MAX_CATEGORIES:
-        count = len(contents["categories"])
-        raise DetlibError(f"{path} lists {count} categories; it needs 1 to {MAX_CATEGORIES:,}.")
-    for category in contents["categories"]:
-        name = category.get("name")
-        if category.get("id") is None or name is None or not class_name(name):
-            raise DetlibError(f"{path}: the category {category} needs an `id` and a `name`.")
-        category["name"] = class_name(name)
     return contents
 
 
@@ -70,5 +54,5 @@ def _parse(data: bytes, fields: Sequence[str]) -> Any:
     lists = {"images": Any, "categories": Any, "annotations": objects}
     try:
         return msgspec.json.decode(data, type=typed_dict("Contents", lists, total=False))
-    except msgspec.DecodeError:  # Python's reader is laxer, and its errors give the line
+    except (msgspec.DecodeError, UnicodeError):  # Python's reader is laxer, and names the line.
         return json.loads(data)

@@ -2,25 +2,21 @@
 
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import msgspec
+MAX_NAME_LENGTH = 500
 
 
 class Names(NamedTuple):
     classes: tuple[str, ...]
     keypoints: tuple[str, ...]
-    lacks: frozenset[str] = frozenset()  # of "masks" and "keypoints", what no object has
-
-
-def segmentation_of(row: dict[str, Any]) -> Any:
-    value = row.get("segmentation")
-    return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else value
 
 
 def class_name(value: Any) -> str:
     """Names that look the same are the same, and none can steer a terminal."""
-    text = re.sub(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1f\x7f-\x9f\ud800-\udfff]", "", str(value))
+    text = re.sub(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1f\x7f-\x9f\ud800-\udfff\ufeff]", "", str(value))
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
@@ -34,23 +30,19 @@ def declared_classes(dataset_class: Any) -> tuple[str, ...]:
     return tuple(name for name in names if not is_background(name))
 
 
-def names_of(contents: dict[str, Any]) -> Names:
-    """Distinct class names in the file's order, the first keypoint list, and what it lacks.
+def match_names(names: Iterable[str], known: Sequence[str]) -> dict[str, int]:
+    """The index in `known` of each of `names` that is there.
 
-    A category named background is a class only if objects belong to it.
+    Letter case is ignored, unless either side has two names that differ in nothing else.
     """
-    classes = []
-    for category in contents["categories"]:
-        users = (
-            str(row.get("category_id")) == str(category["id"]) for row in contents["annotations"]
-        )
-        if not is_background(category["name"]) or any(users):
-            classes.append(category["name"])
-    keypoints = next((c["keypoints"] for c in contents["categories"] if c.get("keypoints")), ())
-    rows = contents["annotations"]
-    present = {
-        "masks": any(segmentation_of(row) not in (None, "", [], [[]]) for row in rows),
-        "keypoints": any(row.get("keypoints") for row in rows),
-    }
-    lacks = frozenset(kind for kind, found in present.items() if not found)
-    return Names(tuple(dict.fromkeys(classes)), tuple(map(str, keypoints)), lacks)
+    names = list(dict.fromkeys(names))
+    exact = {name: index for index, name in enumerate(known)}
+    folded = {name.casefold(): index for index, name in enumerate(known)}
+    spellings = Counter(name.casefold() for name in [*names, *known])
+    matches = {}
+    for name in names:
+        if name in exact:
+            matches[name] = exact[name]
+        elif name.casefold() in folded and spellings[name.casefold()] == 2:
+            matches[name] = folded[name.casefold()]
+    return matches

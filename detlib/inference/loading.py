@@ -3,23 +3,28 @@
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from detlib import ops, precision
-from detlib.checkpoint import last_checkpoint, load_weights
+from detlib.checkpoint import load_weights
 from detlib.config import Config, default_config, load_config, resolve
-from detlib.config.classes import HEAD_KEYS
+from detlib.config.classes import HEADS
+from detlib.config.limits import keep_as_trained
 from detlib.config.weights import read_weights
 from detlib.errors import DetlibError
 from detlib.inference.step import observe_dtypes, uses_graphs
 from detlib.modeling import Detector, build_detection_model
 from detlib.precision import Strategy
+from detlib.pretrained.run_weights import last_checkpoint
 from detlib.pretrained.weights_file import WeightsFile
 from detlib.utils.devices import resolve_device
 from detlib.utils.files import PathLike
+from detlib.utils.nested import flatten
+from detlib.utils.outputs import fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +77,16 @@ def report_precision(cfg: Config, strategy: Strategy) -> dict[str, str]:
     return {"strategy": strategy.name, "observed": observed["backbone"]}
 
 
+def weights_source(path: Path, identity: str) -> dict[str, str]:
+    return {"weights": str(path.absolute()), "weights_id": identity}
+
+
+def settings_id(cfg: Config) -> str:
+    """It changes with any setting that can change what given weights find in a given image."""
+    unrelated = ("SOLVER.", "DATASETS.", "OUTPUT_DIR", "MODEL.WEIGHT", "DATALOADER.NUM_", "DTYPE")
+    return fingerprint(sorted(x for x in flatten(cfg).items() if not x[0].startswith(unrelated)))
+
+
 @dataclass
 class TrainedModel:
     """A model ready for inference, with what it was built from."""
@@ -79,6 +94,7 @@ class TrainedModel:
     cfg: Config
     strategy: Strategy
     model: Detector
+    source: dict[str, str] = field(default_factory=dict)  # What results say of its weights.
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -90,8 +106,8 @@ def find_trained(
 ) -> tuple[Config, WeightsFile]:
     """The weights to test, and their config, not yet resolved.
 
-    They are `checkpoint`, else a MODEL.WEIGHT among the overrides, else OUTPUT_DIR's last
-    checkpoint, else the config file's MODEL.WEIGHT.
+    They are `checkpoint`, which may be a run's folder, else a MODEL.WEIGHT among the overrides,
+    else OUTPUT_DIR's last checkpoint, else the config file's MODEL.WEIGHT.
     """
     # Until the checkpoint's config is in, its own extra keys are unknown.
     needs_config = checkpoint is None or str(checkpoint).startswith("catalog://")
@@ -111,10 +127,12 @@ def find_trained(
         base["OUTPUT_DIR"] = str(weights.path.parent) if weights.is_detlib else "."
     cfg = load_config(config_file, overrides, base)
     cfg.MODEL.WEIGHT = str(weights.path)
-    for key in HEAD_KEYS.values():  # training drops a head that its data has no labels for
+    cfg.sources.recorded = weights.data
+    keep_as_trained(cfg, weights.config)
+    for key, _ in HEADS.values():  # Training drops a head that its data has no labels for.
         if weights.config.get(f"MODEL.{key}") is False and f"MODEL.{key}" not in overrides[::2]:
             cfg.MODEL[key] = False
-    if weights.classes:  # the labels mean what they meant in training
+    if weights.classes:  # The labels mean what they meant in training.
         cfg.MODEL.CLASS_NAMES = weights.classes
         cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES = cfg.MODEL.RETINANET.NUM_CLASSES = 0
     return cfg, weights
@@ -128,4 +146,5 @@ def load_trained(
     model = build_detection_model(cfg)
     load_weights(model, weights, complete=True)
     model.to(strategy.device).eval().requires_grad_(False)
-    return TrainedModel(cfg, strategy, strategy.prepare(model))
+    source = weights_source(weights.path, weights.identity)
+    return TrainedModel(cfg, strategy, strategy.prepare(model), source)

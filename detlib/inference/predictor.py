@@ -1,22 +1,18 @@
 """Detecting objects in a user's own images."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 from tqdm import tqdm
 
-from detlib.data.images import read_image, to_tensor
 from detlib.data.loader import Batch
 from detlib.data.transforms import inference_input
-from detlib.errors import DetlibError
+from detlib.errors import BadImage
 from detlib.inference.batching import detect_batches
+from detlib.inference.inputs import image_files, is_one_image, is_path, pixels_of
 from detlib.inference.loading import find_trained, load_trained, report_precision
 from detlib.inference.result import Prediction
 from detlib.inference.step import inference_step
@@ -25,34 +21,16 @@ from detlib.structures.image_list import round_up
 from detlib.utils.files import PathLike
 from detlib.utils.parallel import ordered_map
 
-_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
 _THREADS = 4
-_WAITING_BATCHES = 8  # how many batches' worth of images may wait for others of their shape
-
-
-def image_files(path: PathLike) -> list[Path]:
-    """The file itself, or a folder's images at any depth, sorted. Hidden files are passed over."""
-    path = Path(path).expanduser()
-    if not path.is_dir():
-        if not path.exists():
-            raise DetlibError(f"There is no image or folder at {path.absolute()}.")
-        return [path]
-    files = sorted(
-        file
-        for file in path.rglob("*")
-        if file.suffix.lower() in _SUFFIXES
-        and file.is_file()
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-    )
-    if not files:
-        raise DetlibError(f"The folder {path.absolute()} holds no images.")
-    return files
+_WAITING_BATCHES = 8  # So many batches' worth of images may wait for others of their shape.
+_Prepared = tuple[Tensor, tuple[int, int]]  # The resized pixels, and the original size.
 
 
 class Predictor:
     """`Predictor(checkpoint)(images)`: detections, in the precision that the checkpoint recorded.
 
-    An image is a path, a PIL image, or a uint8 RGB array (H x W x 3) or tensor (3 x H x W).
+    `checkpoint` may be a run's folder, for its best weights. An image is a path, a PIL image, or a
+    uint8 RGB array (H x W x 3) or tensor (3 x H x W).
     """
 
     def __init__(
@@ -69,7 +47,7 @@ class Predictor:
         overrides += ["MODEL.DEVICE", str(device)] if device else []
         trained = load_trained(*find_trained(checkpoint, config_file, overrides))
         self.cfg, self.model, self.strategy = trained.cfg, trained.model, trained.strategy
-        self.classes = trained.classes
+        self.classes, self.source = trained.classes, trained.source
         self.precision = report_precision(self.cfg, self.strategy)
         self.step = inference_step(self.cfg, self.model, self.strategy)
         self._transform, self._batch_size = inference_input(self.cfg)
@@ -79,9 +57,9 @@ class Predictor:
 
         `progress` shows a bar; by default one appears on a terminal if the work takes a while.
         """
-        if _is_one_image(images):
+        if is_one_image(images):
             return next(self.stream([images]))
-        items = [images] if isinstance(images, str | os.PathLike) else images
+        items = [images] if is_path(images) else images
         if isinstance(items, Sequence):
             items = [found for item in items for found in _expanded(item)]
         total = len(items) if hasattr(items, "__len__") else None
@@ -90,19 +68,40 @@ class Predictor:
         return list(tqdm(self.stream(items), total=total, unit="img", disable=hidden, delay=delay))
 
     def stream(self, images: Iterable[Any]) -> Iterator[Prediction]:
-        """Predictions in the order of `images`, however many there are, in bounded memory."""
+        """Predictions in the order of `images`, however many there are, in bounded memory.
+
+        A file that cannot be read raises `BadImage`, after the predictions of all before it.
+        """
+        for outcome in self.outcomes(images):
+            if isinstance(outcome, BadImage):
+                raise outcome
+            yield outcome
+
+    def outcomes(self, images: Iterable[Any]) -> Iterator[Prediction | BadImage]:
+        """Like `stream`, but a file that cannot be read has its error in its place."""
         threshold = self.cfg.MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS_THRESHOLD
         sizes: dict[int, tuple[int, int]] = {}
-        done: dict[int, Prediction] = {}
+        done: dict[int, Prediction | BadImage] = {}
+
+        def resized() -> Iterator[tuple[int, Tensor]]:
+            for index, item in enumerate(self._prepared(images)):
+                if isinstance(item, BadImage):
+                    done[index] = item
+                else:
+                    pixels, sizes[index] = item
+                    yield index, pixels
+
         following = 0
-        for index, found in detect_batches(self.step, self.strategy, self._batches(images, sizes)):
-            done[index] = Prediction(found.resize(sizes.pop(index)), self.classes, threshold)
+        for index, found in detect_batches(self.step, self.strategy, self._batches(resized())):
+            found = found.resize(sizes.pop(index))
+            done[index] = Prediction(found, self.classes, threshold, self.cfg.INPUT.BIT_DEPTH)
             while following in done:
                 yield done.pop(following)
                 following += 1
+        yield from done.values()  # These are the errors that came after the last prediction.
 
-    def _batches(self, images: Iterable[Any], sizes: dict[int, tuple[int, int]]) -> Iterator[Batch]:
-        """Batches of equal padded shape; each image's original size goes into `sizes`."""
+    def _batches(self, images: Iterable[tuple[int, Tensor]]) -> Iterator[Batch]:
+        """Batches of equal padded shape, from numbered images."""
         multiple, size = self.cfg.DATALOADER.SIZE_DIVISIBILITY, self._batch_size
         waiting: dict[tuple[int, ...], dict[int, Tensor]] = {}
 
@@ -112,7 +111,7 @@ class Predictor:
                 pack_images(to_image_list(list(group.values()), multiple)), None, list(group)
             )
 
-        for index, (pixels, sizes[index]) in enumerate(self._prepared(images)):
+        for index, pixels in images:
             shape = tuple(round_up(side, multiple) for side in pixels.shape[1:])
             waiting.setdefault(shape, {})[index] = pixels
             if len(waiting[shape]) == size:
@@ -123,53 +122,25 @@ class Predictor:
         while waiting:
             yield batch(next(iter(waiting)))
 
-    def _prepared(self, images: Iterable[Any]) -> Iterator[tuple[Tensor, tuple[int, int]]]:
+    def _prepared(self, images: Iterable[Any]) -> Iterator[_Prepared | BadImage]:
         """Decode and resize in threads, a little ahead of the model."""
+        depth = self.cfg.INPUT.BIT_DEPTH
 
-        def prepare(image: Any) -> tuple[Tensor, tuple[int, int]]:
-            pixels = _pixels(image)
+        def prepare(image: Any) -> _Prepared | BadImage:
+            try:
+                pixels = pixels_of(image, depth)
+            except BadImage as error:
+                return error
             return self._transform(pixels, seed=0)[0], (pixels.size(2), pixels.size(1))
 
         if isinstance(images, Sequence) and len(images) == 1:
             yield prepare(images[0])
             return
         # A video reader may refill the same frame for its next item, so each is copied first.
-        own = (x if isinstance(x, str | os.PathLike) else _pixels(x).clone() for x in images)
+        own = (x if is_path(x) else pixels_of(x, depth).clone() for x in images)
         with ThreadPoolExecutor(_THREADS) as pool:
             yield from ordered_map(pool, prepare, own, ahead=4 * _THREADS)
 
 
-def _is_one_image(value: Any) -> bool:
-    if isinstance(value, str | os.PathLike):
-        return not Path(value).expanduser().is_dir()
-    if isinstance(value, np.ndarray | Tensor):
-        return value.ndim != 4
-    return isinstance(value, Image.Image | bytes) or not isinstance(value, Iterable)
-
-
 def _expanded(item: Any) -> Sequence[Any]:
-    return image_files(item) if isinstance(item, str | os.PathLike) else [item]
-
-
-def _pixels(image: Any) -> Tensor:
-    """[3, H, W] uint8 RGB on the CPU."""
-    if isinstance(image, str | os.PathLike):
-        return to_tensor(read_image(Path(image).expanduser()))
-    if isinstance(image, Image.Image):
-        return to_tensor(ImageOps.exif_transpose(image))
-    if isinstance(image, Tensor) and image.dtype == torch.uint8 and image.dim() == 3:
-        if image.size(0) in (1, 3) and image.numel():
-            return image.cpu().expand(3, -1, -1)
-    if isinstance(image, np.ndarray) and image.size:
-        if image.dtype == np.uint8 and image.ndim == 3 and image.shape[2] in (1, 3, 4):
-            channels = np.require(image[..., :3], requirements=["C", "W"])
-            return torch.from_numpy(channels).permute(2, 0, 1).expand(3, -1, -1)
-        if image.dtype in (np.uint8, np.uint16) and image.ndim == 2:
-            return to_tensor(Image.fromarray(image))
-    found = (
-        f"{image.dtype} {list(image.shape)}" if hasattr(image, "shape") else type(image).__name__
-    )
-    raise DetlibError(
-        "An image is a path, a PIL image, a uint8 RGB array (H x W x 3) or a uint8 RGB tensor "
-        f"(3 x H x W), not {found}."
-    )
+    return image_files(item) if is_path(item) else [item]

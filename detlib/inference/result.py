@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from detlib.evaluation import image_results
+from detlib.formats.images import upright_rgb
 from detlib.structures import BoxList, paste_masks
 from detlib.structures.pasting import mask_patches
 from detlib.visualization.overlay import draw
@@ -24,7 +25,9 @@ class Prediction:
     `fields` and `image_fields` hold what a head or a detector of your own adds.
     """
 
-    def __init__(self, detections: BoxList, classes: Sequence[str], mask_threshold: float) -> None:
+    def __init__(
+        self, detections: BoxList, classes: Sequence[str], mask_threshold: float, bit_depth: int = 0
+    ) -> None:
         order = detections.get_field("scores").argsort(descending=True, stable=True)
         self.boxlist = detections[order]
         self.size = detections.size
@@ -41,7 +44,8 @@ class Prediction:
         self.fields: dict[str, Tensor] = {name: self.boxlist.get_field(name) for name in names}
         self.image_fields: dict[str, Tensor] = self.boxlist.image_fields
         self.class_names = [classes[i - 1] if classes else str(i) for i in self.labels.tolist()]
-        self._classes, self._mask_threshold = classes, mask_threshold
+        self._mask_threshold, self._bit_depth = mask_threshold, bit_depth
+        self._settings = classes, mask_threshold, bit_depth
 
     def __len__(self) -> int:
         return len(self.boxes)
@@ -51,11 +55,11 @@ class Prediction:
 
     def above(self, score: float) -> "Prediction":
         """The detections that score at least `score`."""
-        return Prediction(self.boxlist[self.scores >= score], self._classes, self._mask_threshold)
+        return Prediction(self.boxlist[self.scores >= score], *self._settings)
 
     def resized(self, size: tuple[int, int]) -> "Prediction":
         """The same detections on the image resized to `size`."""
-        return Prediction(self.boxlist.resize(size), self._classes, self._mask_threshold)
+        return Prediction(self.boxlist.resize(size), *self._settings)
 
     @functools.cached_property
     def masks(self) -> Tensor | None:
@@ -77,7 +81,8 @@ class Prediction:
         return rows
 
     def draw(self, image: Image.Image) -> Image.Image:
-        """A copy of `image` with the detections on it."""
+        """A copy of `image`, upright as the model saw it, with the detections on it."""
+        image = upright_rgb(image, None, self._bit_depth)
         has_masks = self.boxlist.has_field("mask")
         patches = mask_patches(self.boxlist, self._mask_threshold) if has_masks else ()
         return draw(image, self.boxlist, self._captions(), patches)

@@ -1,79 +1,183 @@
 """Predicting on files and folders, into a folder of JSON and pictures."""
 
+import io
+import itertools
+import json
 import logging
-from collections.abc import Sequence
+import os
+import time
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from detlib.data.images import check_images, read_image
-from detlib.errors import DetlibError, bullets
-from detlib.inference.predictor import Predictor, image_files
+from detlib.errors import BadImage, DetlibError, Interrupted, bullets
+from detlib.formats.image_checks import check_images
+from detlib.formats.images import read_image
+from detlib.inference.inputs import image_files
+from detlib.inference.loading import settings_id
+from detlib.inference.predictor import Predictor
 from detlib.inference.result import Prediction
-from detlib.utils.files import write_json
+from detlib.utils.outputs import Outputs, fingerprint
 from detlib.utils.parallel import ordered_map
+from detlib.utils.signals import stop_signals
 
 logger = logging.getLogger(__name__)
 
 _THREADS = 4
+_RESULTS = "predictions.json"
+_SAVING_SECONDS = 60  # A kill loses about this much work.
+_FORMATS = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG"}
+
+
+class _Job(NamedTuple):
+    file: Path
+    picture: str
+    source: dict[str, str]  # What its row says that it came from.
 
 
 def predict_files(
-    predictor: Predictor, inputs: Sequence[Path], output: Path, min_score: float = 0.5
+    predictor: Predictor,
+    inputs: Sequence[Path],
+    output: Path,
+    min_score: float = 0.5,
+    move_earlier: bool = False,
 ) -> None:
-    """Write `predictions.json`, and to `pictures/` the detections that reach `min_score`."""
-    pictures = _picture_paths(inputs, output / "pictures")
-    checked = check_images(list(map(str, pictures)), [(0, 0)] * len(pictures))
-    if problems := [result for result in checked if isinstance(result, str)]:
-        raise DetlibError(f"Some of the inputs cannot be used:{bullets(problems)}")
+    """Write `predictions.json`, and to `pictures/` the detections that reach `min_score`.
 
-    def finish(item: tuple[Path, Prediction]) -> dict[str, Any]:
-        file, prediction = item
-        pictures[file].parent.mkdir(parents=True, exist_ok=True)
-        prediction.above(min_score).draw(read_image(file)).save(
-            pictures[file], quality=90, compress_level=1
-        )
-        width, height = prediction.size
-        return {
-            "file": str(file),
-            "width": width,
-            "height": height,
-            "detections": prediction.to_json(),
-        }
+    Every sound image gets its result before the others are reported, and a second call does only
+    what is left. Results of other weights or images are an error, unless `move_earlier`.
+    """
+    outputs = Outputs(output, "results" if move_earlier else "nothing")
+    jobs, problems = _plan(predictor, inputs, outputs.folder, min_score)
+    weights_id = predictor.source["weights_id"]
+    origins = {job.picture: fingerprint(weights_id, job.source["image_id"]) for job in jobs}
+    outputs.claim({_RESULTS: weights_id} | origins)
+    rows = _finished_rows(outputs, jobs)
+    left = [job for job in jobs if job.picture not in rows]
+    if rows:
+        logger.info("%d of the %d images are done already", len(rows), len(jobs))
 
-    rows: list[dict[str, Any]] = []
-    predictions = tqdm(predictor.stream(pictures), total=len(pictures), unit="img", disable=None)
-    with ThreadPoolExecutor(_THREADS) as pool:
+    def save() -> None:
+        ordered = [rows[job.picture] for job in jobs if job.picture in rows]
+        outputs.write(_RESULTS, b"[" + b",\n".join(ordered) + b"]\n")
+
+    signals: list[int] = []
+    with stop_signals(signals):
+        started = saved = time.monotonic()
         try:
-            items = zip(pictures, predictions, strict=True)
-            for row in ordered_map(pool, finish, items, ahead=2 * _THREADS):
-                rows.append(row)
-        finally:  # What is done is kept, also if an image turns out to be cut short.
+            for job, outcome in _work(predictor, left, outputs, min_score, signals):
+                if isinstance(outcome, BadImage):
+                    problems.append(str(outcome))
+                    continue
+                rows[job.picture] = outcome
+                # Saving takes longer as the rows grow, so it comes less often.
+                if time.monotonic() - saved > max(_SAVING_SECONDS, (saved - started) / 20):
+                    save()
+                    saved = time.monotonic()
+        finally:
             if rows:
-                write_json(output / "predictions.json", rows)
-    logger.info("Wrote predictions.json and %d pictures to %s", len(rows), output.absolute())
+                save()
+    if signals:
+        raise Interrupted(signals[0], f"image {len(rows)} of {len(jobs)}")
+    if rows:
+        logger.info("%s and %d pictures are in %s", _RESULTS, len(rows), outputs.folder.absolute())
+    if problems:
+        raise DetlibError(
+            f"{len(rows)} images have their results, but {len(problems)} cannot be used:"
+            f"{bullets(problems, len(problems))}"
+        )
 
 
-def _picture_paths(inputs: Sequence[Path], folder: Path) -> dict[Path, Path]:
+def _plan(
+    predictor: Predictor, inputs: Sequence[Path], output: Path, min_score: float
+) -> tuple[list[_Job], list[str]]:
+    """A job for each image whose header is sound, and what is wrong with the others."""
+    pictures = _picture_names(inputs, output / "pictures")
+    headers = check_images(list(map(str, pictures)), [(0, 0)] * len(pictures))
+    settings = fingerprint(settings_id(predictor.cfg), predictor.strategy.name, min_score)
+    jobs, problems = [], []
+    for (file, picture), header in zip(pictures.items(), headers, strict=True):
+        if isinstance(header, str):
+            problems.append(header)
+        else:
+            source = {"image_id": f"{header.digest:016x}", "settings_id": settings}
+            jobs.append(_Job(file, picture, predictor.source | source))
+    return jobs, problems
+
+
+def _finished_rows(outputs: Outputs, jobs: list[_Job]) -> dict[str, bytes]:
+    """The earlier rows that still hold, by picture. Any other must be about to be made again."""
+    path = outputs.folder / _RESULTS
+    if not path.exists():
+        return {}
+    by_picture = {job.picture: job for job in jobs}
+    finished, lost = {}, []
+    for line in path.read_bytes().splitlines():  # Each row has a line of its own.
+        row = json.loads(line.strip(b"[],"))
+        job = by_picture.get(row["picture"])
+        if job is None or job.source["image_id"] != row["source"]["image_id"]:
+            lost.append(row["file"])
+        elif job.source["settings_id"] == row["source"]["settings_id"]:
+            if (outputs.folder / job.picture).exists():
+                finished[job.picture] = json.dumps(row | {"file": str(job.file)}).encode()
+    if lost:
+        raise outputs.refusal(lost, f"a {_RESULTS} with the results of other images")
+    return finished
+
+
+def _work(
+    predictor: Predictor, jobs: list[_Job], outputs: Outputs, min_score: float, signals: list[int]
+) -> Iterator[tuple[_Job, bytes | BadImage]]:
+    """Each job with its row as JSON, once its picture is written, until a signal comes."""
+
+    def finish(item: tuple[_Job, Prediction | BadImage]) -> tuple[_Job, bytes | BadImage]:
+        job, prediction = item
+        if isinstance(prediction, BadImage):
+            return job, prediction
+        image = read_image(job.file, None, predictor.cfg.INPUT.BIT_DEPTH)
+        encoded, format = io.BytesIO(), _FORMATS[os.path.splitext(job.picture)[1].lower()]
+        prediction.above(min_score).draw(image).save(encoded, format, quality=90, compress_level=1)
+        outputs.write(job.picture, encoded.getvalue(), durable=False)
+        width, height = prediction.size
+        row: dict[str, Any] = {"file": str(job.file), "width": width, "height": height}
+        row |= {"picture": job.picture, "source": job.source, "detections": prediction.to_json()}
+        return job, json.dumps(row).encode()
+
+    files = itertools.takewhile(lambda _: not signals, (job.file for job in jobs))
+    outcomes = tqdm(predictor.outcomes(files), total=len(jobs), unit="img", disable=None)
+    items = itertools.takewhile(lambda _: not signals, zip(jobs, outcomes, strict=False))
+    with ThreadPoolExecutor(_THREADS) as pool:
+        yield from ordered_map(pool, finish, items, ahead=2 * _THREADS)
+
+
+def _picture_names(inputs: Sequence[Path], folder: Path) -> dict[Path, str]:
     """A distinct picture for each image, which mirrors its place in its input folder."""
-    pictures: dict[Path, Path] = {}
+    pictures: dict[Path, str] = {}
     taken: set[str] = set()
-    own = folder.resolve()
+    own, written = folder.resolve(), Outputs(folder.parent)
     for given in (path.expanduser() for path in inputs):
         if given.resolve().is_relative_to(own):
             raise DetlibError(f"{given} would be drawn over. Choose another --output.")
         for file in image_files(given):
-            if file in pictures or file.resolve().is_relative_to(own):
+            if file in pictures or _is_our_picture(file.resolve(), own, written):
                 continue
             name = file.relative_to(given) if given.is_dir() else Path(file.name)
-            if name.suffix.lower() not in (".jpg", ".jpeg", ".png"):
+            if name.suffix.lower() not in _FORMATS:
                 name = name.with_name(f"{name.name}.jpg")
             unique, copies = name, 1
             while str(unique).lower() in taken:
                 copies += 1
                 unique = name.with_stem(f"{name.stem}-{copies}")
             taken.add(str(unique).lower())
-            pictures[file] = folder / unique
+            pictures[file] = f"pictures/{unique.as_posix()}"
     return pictures
+
+
+def _is_our_picture(file: Path, folder: Path, written: Outputs) -> bool:
+    """The output may lie within the input, where a second run would find the first's pictures."""
+    if not file.is_relative_to(folder):
+        return False
+    return written.origin_of(f"pictures/{file.relative_to(folder).as_posix()}") is not None

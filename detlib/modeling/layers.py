@@ -11,7 +11,7 @@ from detlib import ops
 
 
 def keeping_dtype(change: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """What `model.to(...)` or `model.half()` does to a tensor, less any change of dtype."""
+    """What moving or casting a model does to a tensor, less any change of dtype."""
 
     def apply(tensor: Tensor) -> Tensor:
         changed = change(tensor)

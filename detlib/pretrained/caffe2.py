@@ -1,23 +1,45 @@
 """Detectron's Caffe2 pickles: read without running code, and renamed to our keys."""
 
-import codecs
 import collections
 import pickle
 import re
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+
+class _Described:
+    """Stands in for NumPy's objects, which crash the process when their pickle is damaged."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+        self.state: Any = None
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Array(_Described):
+    def as_tensor(self) -> Tensor | None:
+        """None unless it holds floats."""
+        _, shape, dtype, is_fortran, data = self.state
+        if dtype.arguments[0] not in ("f2", "f4", "f8"):
+            return None
+        order = ">" if dtype.state[1] == ">" else "<"
+        data = data.encode("latin1") if isinstance(data, str) else data  # Python 2 wrote it.
+        values = np.frombuffer(data, order + dtype.arguments[0]).astype(np.float32)
+        return torch.from_numpy(values.reshape(shape, order="F" if is_fortran else "C"))
+
+
 _ALLOWED: dict[tuple[str, str], Any] = {
-    ("numpy.core.multiarray", "_reconstruct"): np.zeros(0).__reduce__()[0],
-    ("numpy.core.multiarray", "scalar"): np.float32(0).__reduce__()[0],
-    ("numpy", "ndarray"): np.ndarray,
-    ("numpy", "dtype"): np.dtype,
+    ("numpy.core.multiarray", "_reconstruct"): _Array,
+    ("numpy.core.multiarray", "scalar"): _Described,
+    ("numpy", "ndarray"): _Described,
+    ("numpy", "dtype"): _Described,
     ("collections", "OrderedDict"): collections.OrderedDict,
-    ("_codecs", "encode"): codecs.encode,
+    ("_codecs", "encode"): lambda text, _: text.encode("latin1"),
 }
 _BRANCHES = {
     "1": ("downsample.0", "downsample.1"),
@@ -58,15 +80,15 @@ def rename(blob: str) -> str:
     return f"{layer}.{ {'w': 'weight', 's': 'weight', 'b': 'bias'}.get(ending, ending) }"
 
 
-def load_caffe2(path: Path) -> dict[str, Tensor]:
-    with path.open("rb") as file:
-        contents = _ArraysOnly(file, encoding="latin1").load()
+def load_caffe2(file: IO[bytes]) -> dict[str, Tensor]:
+    contents = _ArraysOnly(file, encoding="latin1").load()
     tensors = {}
-    for blob, value in contents.get("blobs", contents).items():
-        if isinstance(value, np.ndarray) and value.dtype.kind == "f" and "_momentum" not in blob:
+    for blob, array in contents.get("blobs", contents).items():
+        value = array.as_tensor() if isinstance(array, _Array) and "_momentum" not in blob else None
+        if value is not None:
             key = rename(blob)
-            tensors[key] = torch.tensor(value)
-            if blob.endswith("_bn_s"):  # its statistics are already folded into scale and shift
+            tensors[key] = value
+            if blob.endswith("_bn_s"):  # Its statistics are folded into the scale and the shift.
                 layer = key.removesuffix("weight")
                 tensors[f"{layer}running_mean"] = torch.zeros(len(value))
                 tensors[f"{layer}running_var"] = torch.ones(len(value))

@@ -13,8 +13,9 @@ from urllib.parse import urlparse
 import torch
 
 from detlib.errors import DetlibError
+from detlib.pretrained.containers import load_contents
 from detlib.pretrained.model_catalog import DETECTRON
-from detlib.pretrained.weights_file import load_contents
+from detlib.pretrained.run_weights import best_of_run
 
 logger = logging.getLogger(__name__)
 
@@ -25,14 +26,16 @@ def locate_weights(source: str) -> Path:
         return _from_hub(source)
     if source.startswith(("http://", "https://")):
         return _from_url(source)
-    path = Path(source).expanduser().absolute()
-    if not path.is_file():
+    path = Path(os.path.expanduser(source)).absolute()
+    if os.path.isdir(path):
+        return best_of_run(path)
+    if not os.path.isfile(path):
         raise DetlibError(f"There is no weights file at {path}.")
     return path
 
 
 def _from_hub(source: str) -> Path:
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import errors, hf_hub_download
 
     parts = source.removeprefix("hf://").split("/", 2)
     repository, file = "/".join(parts[:2]), parts[2] if len(parts) > 2 else "model.safetensors"
@@ -41,11 +44,24 @@ def _from_hub(source: str) -> Path:
             return Path(hf_hub_download(repository, file, local_files_only=True))
         logger.info("Downloading %s", source)
         return Path(hf_hub_download(repository, file))
-    except Exception as error:  # the hub client's errors share no base class
-        raise DetlibError(
-            f"Cannot download {source}: {str(error).strip().splitlines()[0]}\n"
-            f"Without a network, copy its {file} here and set MODEL.WEIGHT to that path."
-        ) from error
+    except Exception as error:  # The hub client's errors share no base class.
+        # The client reports most refusals as a miss in its cache, with the refusal as the cause.
+        causes = [error, error.__cause__]
+        responses = [getattr(cause, "response", None) for cause in causes]
+        status = next((x.status_code for x in responses if x is not None), 0)
+        if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
+            advice = "It is gated: accept its terms on huggingface.co, then run `hf auth login`."
+        elif any(isinstance(cause, errors.HFValidationError) for cause in causes):
+            advice = "Write it as hf://owner/name, or hf://owner/name/file."
+        elif status in (401, 403, 404):
+            advice = (
+                f"The hub answers {status}: it has no {file} in {repository}, or it is private. "
+                "Check the spelling, or run `hf auth login`."
+            )
+        else:
+            reason = str(error).strip().partition("\n")[0]
+            advice = f"{reason}\nWithout a network, copy its {file} here and give that path."
+        raise DetlibError(f"Cannot download {source}. {advice}") from error
 
 
 def _from_url(url: str) -> Path:

@@ -1,22 +1,18 @@
 """Reading a weights file, and recognising what kind it is. Nothing in a file can run code."""
 
 import dataclasses
-import pickle
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
 from torch import Tensor
 
 from detlib.errors import DetlibError
 from detlib.pretrained import timm_models
-from detlib.pretrained.caffe2 import load_caffe2
+from detlib.pretrained.checkpoint_format import check_tensors, current_entries
+from detlib.pretrained.containers import load_contents
 from detlib.pretrained.model_catalog import DETECTRON
 from detlib.utils.nested import flatten
-
-FORMAT_VERSION = 1
 
 _IMAGENET_CONVENTIONS = {
     "INPUT.TO_BGR255": False,
@@ -26,9 +22,7 @@ _IMAGENET_CONVENTIONS = {
 }
 _IMAGENET_KEYS = {"conv1.weight", "bn1.running_var", "layer1.0.conv1.weight"}
 _BATCH_NORM_EPSILON = 1e-5
-_DESCRIBING_ENTRIES = ("format_version", "config", "classes", "precision", "iteration")
-# What a checkpoint means if it does not record the key, where that is not today's default.
-_BEFORE_THE_KEY_EXISTED: dict[str, Any] = {"MODEL.BACKBONE.PYRAMID": "fpn"}
+_DESCRIBING_ENTRIES = ("format_version", "config", "classes", "precision", "iteration", "data")
 
 
 @dataclass(frozen=True)
@@ -38,6 +32,7 @@ class WeightsFile:
     entries: dict[str, Any]  # whatever the file holds beside the weights
     conventions: dict[str, Any]  # config values that these weights need
     epsilon: float = 0.0  # what its batch norms add to the variance
+    identity: str = ""  # It is the same for any copy of these weights, and differs otherwise.
 
     def epsilon_of(self, norm: str) -> float:
         """What the batch norm of this name adds to its variance. detlib's frozen ones add none."""
@@ -56,9 +51,12 @@ class WeightsFile:
     @property
     def config(self) -> dict[str, Any]:
         """The recorded config as dotted keys; empty if there is none."""
-        if not self.is_detlib:
-            return {}
-        return _BEFORE_THE_KEY_EXISTED | flatten(self.entries["config"])
+        return flatten(self.entries["config"]) if self.is_detlib else {}
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """What a detlib checkpoint records of the data that it was trained on."""
+        return self.entries.get("data", {}) if self.is_detlib else {}
 
     def without_values(self) -> "WeightsFile":
         """All that describes the model, in next to no memory."""
@@ -85,7 +83,7 @@ def known_by_address(address: str, body: str) -> WeightsFile | None:
 
 def read_weights_file(path: Path, body: str = "") -> WeightsFile:
     """`body` names the backbone, because a timm model's weights do not say what they need."""
-    contents = load_contents(path)
+    contents, identity = load_contents(path)
     entries: dict[str, Any] = {}
     for key in ("model", "state_dict"):
         if isinstance(contents, dict) and isinstance(contents.get(key), dict):
@@ -93,40 +91,21 @@ def read_weights_file(path: Path, body: str = "") -> WeightsFile:
     if not isinstance(contents, dict) or not any(isinstance(v, Tensor) for v in contents.values()):
         raise DetlibError(f"{path} holds no model weights.")
     tensors = {key: value for key, value in contents.items() if isinstance(value, Tensor)}
+    check_tensors(path, tensors)
     if all(key.startswith("module.") for key in tensors):
         tensors = {key.removeprefix("module."): value for key, value in tensors.items()}
 
     conventions: dict[str, Any] = {}
     epsilon = 0.0
     if "format_version" in entries:
-        if entries["format_version"] > FORMAT_VERSION:
-            raise DetlibError(
-                f"{path} has checkpoint format {entries['format_version']}; this detlib reads "
-                f"up to {FORMAT_VERSION}. Upgrade detlib."
-            )
-        recorded = WeightsFile(path, tensors, entries, {}).config
-        conventions = {key: recorded[key] for key in _IMAGENET_CONVENTIONS}
-        if recorded["MODEL.BACKBONE.CONV_BODY"].startswith(timm_models.PREFIX):
-            conventions["MODEL.BACKBONE.PYRAMID"] = recorded["MODEL.BACKBONE.PYRAMID"]
+        entries = current_entries(path, entries)
+        recorded = flatten(entries["config"])
+        keys = list(_IMAGENET_CONVENTIONS)
+        if str(recorded.get("MODEL.BACKBONE.CONV_BODY")).startswith(timm_models.PREFIX):
+            keys.append("MODEL.BACKBONE.PYRAMID")
+        conventions = {key: recorded[key] for key in keys if key in recorded}
     elif body.startswith(timm_models.PREFIX) and not any(key.startswith("rpn.") for key in tensors):
         conventions = timm_models.timm_conventions(body.removeprefix(timm_models.PREFIX))
-    elif tensors.keys() >= _IMAGENET_KEYS and path.suffix != ".pkl":
+    elif tensors.keys() >= _IMAGENET_KEYS and path.suffix.lower() != ".pkl":
         conventions, epsilon = _IMAGENET_CONVENTIONS, _BATCH_NORM_EPSILON
-    return WeightsFile(path, tensors, entries, conventions, epsilon)
-
-
-def load_contents(path: Path) -> Any:
-    """Nothing is mapped into memory, because Windows could then not replace or delete the file."""
-    try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load(path.read_bytes())
-        if path.suffix == ".pkl":
-            return load_caffe2(path)
-        return torch.load(path, "cpu", weights_only=True, mmap=False)
-    except Exception as error:  # a damaged file fails in any number of ways
-        if isinstance(error, pickle.UnpicklingError) and "global" in str(error).lower():
-            raise DetlibError(
-                f"{path} holds Python objects, and loading those could run code. Save it again "
-                "with only tensors and plain values."
-            ) from error
-        raise DetlibError(f"{path} is damaged, or is not a weights file.") from error
+    return WeightsFile(path, tensors, entries, conventions, epsilon, identity)

@@ -123,7 +123,7 @@ def unpack_detections(detections: Detections, sizes: Sequence[Sequence[int]]) ->
             found = detections.keypoints[image, order]
             kind = PersonKeypoints if found.size(1) == len(PersonKeypoints.names) else Keypoints
             keypoints = kind(
-                torch.cat([found[..., :2], torch.ones_like(found[..., 2:])], 2), result.size
+                torch.cat([found[..., :2], found.any(2, keepdim=True)], 2), result.size
             )
             keypoints.add_field("logits", found[..., 2])
             result.add_field("keypoints", keypoints)

@@ -45,3 +45,17 @@ def encode_patch(
     counts = np.diff(changes[changes < height * width], prepend=0, append=height * width)
     rle = coco_mask.frPyObjects({"size": [height, width], "counts": counts.tolist()}, height, width)
     return {"size": [height, width], "counts": rle["counts"].decode()}
+
+
+def masks_by_value(ids: NDArray[Any]) -> dict[int, dict[str, Any]]:
+    """An uncompressed RLE for each value in an H x W map, in one pass over its pixels."""
+    flat = ids.T.ravel()
+    bounds = np.r_[0, np.flatnonzero(flat[1:] != flat[:-1]) + 1, flat.size]
+    order = np.argsort(flat[bounds[:-1]], kind="stable")
+    values, firsts = np.unique(flat[bounds[order]], return_index=True)
+    masks = {}
+    for value, runs in zip(values.tolist(), np.split(order, firsts[1:]), strict=True):
+        edges = np.stack([bounds[runs], bounds[runs + 1]], 1).ravel()
+        counts = np.diff(edges, prepend=0, append=flat.size)
+        masks[value] = {"size": list(ids.shape), "counts": counts}
+    return masks

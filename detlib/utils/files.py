@@ -23,19 +23,22 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def atomic_write(path: Path, shared: bool = False) -> Iterator[IO[bytes]]:
+def atomic_write(path: Path, shared: bool = False, durable: bool = True) -> Iterator[IO[bytes]]:
     """A binary file that replaces `path` only once it is whole and on the disk.
 
-    `shared`: other processes may be writing the same file.
+    If `shared`, other processes may be writing the same file. Unless `durable`, there is no wait
+    for the disk, which suits many small files that can be made again.
     """
-    partial = path.with_name(f".{uuid.uuid4().hex if shared else path.name}.partial")
+    is_long = len(os.fsencode(path.name)) > 200  # A name may have 255 bytes at most.
+    partial = path.with_name(f".{uuid.uuid4().hex if shared or is_long else path.name}.partial")
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
                 yield file
-                file.flush()
-                os.fsync(file.fileno())
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
             partial.replace(path)
     finally:
         with contextlib.suppress(OSError):

@@ -1,6 +1,6 @@
 """Pictures of a dataset's items."""
 
-from pathlib import Path
+import io
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,11 +9,10 @@ from PIL import Image
 from torchvision.transforms.v2.functional import to_pil_image
 from torchvision.utils import make_grid
 
-from detlib.data.images import to_tensor
+from detlib.formats.images import to_tensor
 from detlib.ops import force_kernels, rasterize
 from detlib.structures import BoxList
 from detlib.structures.packing import masks_of
-from detlib.utils.files import atomic_write
 from detlib.visualization.overlay import draw
 
 _SIDE = 800
@@ -50,9 +49,10 @@ def labelled_picture(dataset: Any, index: int, found: Drawable | None = None) ->
     return both
 
 
-def save_picture(picture: Image.Image, path: Path) -> None:
-    with atomic_write(path) as file:
-        picture.save(file, "JPEG", quality=90)
+def as_jpeg(picture: Image.Image) -> bytes:
+    encoded = io.BytesIO()
+    picture.save(encoded, "JPEG", quality=90)
+    return encoded.getvalue()
 
 
 def _patches(target: BoxList, size: tuple[int, int]) -> list[tuple[torch.Tensor, int, int]]:

@@ -4,10 +4,11 @@ import colorsys
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 from torch import Tensor
 
 from detlib.structures import BoxList
+from detlib.visualization.captions import legible
 
 
 def _colour(label: int) -> tuple[int, int, int]:
@@ -28,11 +29,11 @@ def draw(
         if patch.numel():
             picture.paste(colour, (left, top), Image.fromarray(patch.numpy() * np.uint8(115)))
     line = max(1, round(max(picture.size) / 400))
-    font, canvas = ImageFont.load_default(8 + 3 * line), ImageDraw.Draw(picture)
+    canvas = ImageDraw.Draw(picture)
     corners = boxes.convert("xyxy").bbox.tolist()
     for colour, caption, (x1, y1, x2, y2) in zip(colours, captions, corners, strict=True):
         canvas.rectangle((x1, y1, max(x1, x2), max(y1, y2)), outline=colour, width=line)
-        caption = " ".join(caption.split())
+        caption, font = legible(caption, 8 + 3 * line)
         _, _, width, height = canvas.textbbox((0, 0), caption, font)
         x, y = max(0, min(x1, picture.width - width - 2)), max(0, y1 - height - 1)
         canvas.rectangle((x, y, x + width + 2, y + height), fill=colour)

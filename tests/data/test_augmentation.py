@@ -12,8 +12,8 @@ from detlib import engine
 from detlib.config import DatasetCatalog
 from detlib.data import COCODataset, make_data_loader
 from detlib.data.augmentation import augment
-from detlib.data.images import to_tensor
 from detlib.errors import DetlibError
+from detlib.formats.images import to_tensor
 
 from helpers import assert_identical, changed, saved
 from scenes import extent, scene

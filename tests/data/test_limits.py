@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from detlib import engine
-from detlib.data import COCODataset, images, make_data_loader
+from detlib.data import COCODataset, make_data_loader
 from detlib.errors import DetlibError
-from detlib.formats import coco
+from detlib.formats import coco, images
 
 from helpers import changed, edited, logged_rows, training_batches
 
@@ -21,7 +21,10 @@ _BOX = {"image_id": 1, "category_id": 1, "bbox": [1, 1, 5, 5]}
     ("edit", "message"),
     [
         (lambda d: d.update(annotations=[_BOX] * 20_001), "limit of 20,000 objects"),
-        (lambda d: d.update(categories=d["categories"] * 20_000), "1 to 50,000"),
+        (
+            lambda d: d.update(categories=[{"id": n, "name": "a"} for n in range(50_001)]),
+            "1 to 50,000",
+        ),
         (lambda d: d["annotations"][0].update(segmentation=[[0, 0, 1e9, 0, 5, 5]]), "are huge"),
     ],
 )

@@ -9,7 +9,6 @@ from PIL import Image
 from detlib import engine
 from detlib.data import make_data_loader
 from detlib.data.from_config import open_splits
-from detlib.demo.shapes import write_shapes
 from detlib.errors import DetlibError
 from detlib.evaluation import evaluate
 from detlib.modeling import build_detection_model
@@ -101,34 +100,6 @@ def test_check_data_draws_labels_and_warns_of_test_images_that_are_trained_on(sh
 def test_labels_that_would_train_nothing_are_refused(cfg, shapes, tmp_path, edit, message):
     with pytest.raises(DetlibError, match=message):
         train(cfg, {"DATASETS.TRAIN": edited(shapes, tmp_path, edit)})
-
-
-def held_out(cfg, data):
-    cfg = changed(cfg, {"DATASETS.TRAIN": data, "DATASETS.TEST": (), "DATASETS.HOLD_OUT": 0.25})
-    return cfg, [
-        {dataset.get_img_info(index)["file_name"] for index in range(len(dataset))}
-        for (dataset,) in open_splits(cfg, [True, False])
-    ]
-
-
-def test_held_out_images_are_never_trained_on_even_after_the_file_grows(cfg, tmp_path):
-    cfg, (trained, tested) = held_out(cfg, write_shapes(tmp_path, "all", 200, seed=0))
-    assert not trained & tested
-    assert len(trained | tested) == 200
-    assert len(tested) == pytest.approx(50, abs=18)  # three standard deviations
-    scores = engine.train(cfg)
-    assert list(scores) == ["all_held_out"]
-    assert engine.test(Path(cfg.OUTPUT_DIR, "model_final.pth")) == scores
-    _, (more_trained, more_tested) = held_out(cfg, write_shapes(tmp_path, "all", 240, seed=0))
-    assert trained < more_trained
-    assert tested < more_tested
-
-
-def test_scores_on_training_images_say_so(cfg, tmp_path, caplog):
-    cfg, (trained, tested) = held_out(cfg, write_shapes(tmp_path, "few", 3, seed=0))
-    assert trained == tested
-    assert list(engine.train(cfg)) == ["few_trained_on"]
-    assert "too few images" in caplog.text
 
 
 @pytest.mark.parametrize(("epochs", "steps"), [(0.5, 5), (2, 12)])

@@ -10,7 +10,7 @@ from detlib.data import COCODataset
 from detlib.data.transforms import Transform
 from detlib.evaluation import evaluate
 
-from helpers import edited, perfect_results, read_json
+from helpers import edited, perfect_results, read_json, write_here
 from scenes import extent, scene
 
 
@@ -72,7 +72,7 @@ def test_the_truth_scores_perfectly_under_any_renumbering(shapes, tmp_path, seed
     dataset.use_classes(plain.classes)
     truth = dict(zip(plain.annotations.file_names, perfect_results(plain).values(), strict=True))
     results = {index: truth[name] for index, name in enumerate(dataset.annotations.file_names)}
-    metrics = evaluate(default_config(), dataset, results, tmp_path)
+    metrics = evaluate(default_config(), dataset, results, write_here)
     assert (metrics["bbox"]["AP"], metrics["segm"]["AP"]) == pytest.approx((1, 1))
     written, given = (
         sorted((repr(row["image_id"]), repr(row["category_id"]), row["bbox"]) for row in rows)

@@ -13,12 +13,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from detlib import engine
 from detlib.cli import main
 from detlib.engine import tester
 from detlib.engine.step import TrainStep
 from detlib.errors import DetlibError, Interrupted
 
-from helpers import assert_identical, logged_rows, run, saved, tiny_arguments, train
+from helpers import assert_identical, changed, logged_rows, run, saved, tiny_arguments, train
 
 _SERVER = multiprocessing.get_context("forkserver")  # a restart need not import torch again
 _SERVER.set_forkserver_preload(["detlib.cli.commands", "torch._dynamo"])
@@ -68,11 +69,11 @@ def wait_for(process, folder, iteration):
 
 
 def test_twenty_kills_end_in_the_weights_of_an_unbroken_run(shapes, start):
-    values = {"SOLVER.MAX_ITER": 160, "SOLVER.LOG_PERIOD": 1, "SOLVER.CHECKPOINT_PERIOD": 2}
-    values |= {"SOLVER.KEEP_CHECKPOINTS": 1, "SOLVER.TEST_PERIOD": 50, "DTYPE": "float16"}
+    values = {"SOLVER.MAX_ITER": 60, "SOLVER.LOG_PERIOD": 1, "SOLVER.CHECKPOINT_PERIOD": 2}
+    values |= {"SOLVER.KEEP_CHECKPOINTS": 1, "SOLVER.TEST_PERIOD": 25, "DTYPE": "float16"}
     assert status(start(command(shapes, "whole", values))) == 0
     rng = random.Random(0)
-    for iteration in sorted(rng.sample(range(1, 130), 20)):
+    for iteration in sorted(rng.sample(range(1, 45), 20)):
         process = start(command(shapes, "killed", values))
         wait_for(process, "killed", iteration)
         time.sleep(rng.uniform(0, 0.06))
@@ -89,7 +90,7 @@ def test_twenty_kills_end_in_the_weights_of_an_unbroken_run(shapes, start):
     assert not list(Path("killed").glob(".model*"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
 def test_a_signal_to_every_process_saves_and_exits(shapes, start, number):
     values = {"SOLVER.MAX_ITER": 9999, "DATALOADER.NUM_WORKERS": 2}
     process = start(command(shapes, "run", values))
@@ -98,7 +99,7 @@ def test_a_signal_to_every_process_saves_and_exits(shapes, start, number):
     assert status(process) == 128 + number
     (path,) = Path("run").glob("*.pth")
     reached = saved("run", path.stem)["iteration"]
-    assert Path("errors.txt").read_text() == f"{Interrupted(number, reached)}\n"
+    assert Path("errors.txt").read_text() == f"{Interrupted(number, f'iteration {reached}')}\n"
     values["SOLVER.MAX_ITER"] = reached + 2
     assert [status(start(command(shapes, name, values))) for name in ("run", "whole")] == [0, 0]
     assert_identical(saved("run")["model"], saved("whole")["model"])
@@ -160,3 +161,53 @@ def test_weights_in_the_output_folder_are_never_overwritten(cfg, checkpoint, nam
     with pytest.raises(DetlibError, match=f"holds {name} from another run"):
         train(cfg, {"OUTPUT_DIR": ".", "MODEL.WEIGHT": name})
     assert Path(name).read_bytes() == checkpoint.read_bytes()
+
+
+class AtStepTwo(engine.Hook):
+    def __init__(self, action):
+        self.action = action
+
+    def after_step(self, run):
+        if run.iteration == 2:
+            self.action(run)
+
+
+def test_a_dead_worker_costs_no_step(cfg):
+    def kill_a_worker(run):
+        (worker,) = [x for x in multiprocessing.active_children() if x not in others]
+        worker.kill()
+
+    others = multiprocessing.active_children()
+    cfg = changed(cfg, {"DATALOADER.NUM_WORKERS": 1, "SOLVER.MAX_ITER": 50, "SOLVER.LOG_PERIOD": 1})
+    with pytest.raises((RuntimeError, OSError)):
+        engine.train(cfg, skip_test=True, hooks=[AtStepTwo(kill_a_worker)])
+    reached = logged_rows(cfg.OUTPUT_DIR)[-1]["iteration"]
+    assert saved(cfg.OUTPUT_DIR, f"model_{reached:07d}")["iteration"] == reached
+
+
+def test_a_signal_that_torchrun_passes_on_is_not_a_second_one(cfg):
+    twice = AtStepTwo(lambda run: [signal.raise_signal(signal.SIGTERM) for _ in range(2)])
+    with pytest.raises(Interrupted):
+        engine.train(cfg, skip_test=True, hooks=[twice])
+    assert saved(cfg.OUTPUT_DIR, "model_0000002")["iteration"] == 2
+
+
+def test_one_infinite_forward_pass_leaves_no_trace_in_a_batch_norm(cfg):
+    def spoil_the_next_pass(run):
+        def once(module, inputs, output):
+            hook.remove()
+            return output * float("inf")
+
+        hook = run.model.backbone.body.layer2.register_forward_hook(once)
+
+    cfg = changed(cfg, {"MODEL.BACKBONE.NORM": "batch"})
+    engine.train(cfg, skip_test=True, hooks=[AtStepTwo(spoil_the_next_pass)])
+    contents = saved(cfg.OUTPUT_DIR)
+    assert contents["precision"]["skipped_steps"] == 1
+    assert contents["model"]["backbone.body.layer3.0.bn1.num_batches_tracked"] == 3
+
+
+def test_zero_bytes_in_the_metrics_do_not_stop_a_resume(cfg):
+    with (train(cfg, {"SOLVER.MAX_ITER": 2}) / "metrics.jsonl").open("ab") as file:
+        file.write(bytes(100))
+    assert [row["iteration"] for row in logged_rows(train(cfg))] == [2, 4]

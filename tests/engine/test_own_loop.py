@@ -58,7 +58,9 @@ def test_a_model_in_memory_scores_as_its_checkpoint_does(cfg, dtype):
     assert scores["train"]["precision"]["strategy"] == dtype
     assert not Path(cfg.OUTPUT_DIR).exists()
     assert engine.test(step.model, overrides=["OUTPUT_DIR", "memory"]) == scores
-    assert engine.test("own/model_final.pth") == scores
+    from_file = engine.test("own/model_final.pth")
+    del from_file["train"]["source"]["weights"], from_file["train"]["source"]["weights_id"]
+    assert from_file == scores
     results = [Path(f, "inference/train/bbox.json").read_text() for f in ("memory", "own")]
     assert results[0] == results[1] != "[]"
     with pytest.raises(DetlibError, match="NMS cannot be changed"):
@@ -85,10 +87,11 @@ def opened(monkeypatch):
 
 @pytest.mark.parametrize("run", [engine.train, own_loop])
 def test_each_file_is_read_once(cfg, checkpoint, opened, run):
-    values = {"MODEL.WEIGHT": checkpoint, "DATASETS.TEST": (), "DATASETS.HOLD_OUT": 0.3}
+    Path("start.pth").symlink_to(checkpoint)
+    values = {"MODEL.WEIGHT": "start.pth", "DATASETS.TEST": (), "DATASETS.HOLD_OUT": 0.3}
     values |= {"SOLVER.MAX_ITER": 0, "SOLVER.MIN_ITER": 2, "SOLVER.EPOCHS": 0.1}
     run(changed(cfg, values | {"SOLVER.DECAY": "cosine", "SOLVER.VALIDATIONS": 2}))
-    assert opened == {"train.json": 1, "model_final.pth": 1}
+    assert (opened["train.json"], opened["start.pth"]) == (1, 1)
 
 
 def test_a_model_and_a_loader_agree_even_if_the_file_changes_between_them(cfg, shapes, tmp_path):

@@ -5,22 +5,10 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from detlib import Predictor, engine
-from detlib.engine import tester
 from detlib.errors import DetlibError
 
 from families import family_values
-from helpers import assert_identical, changed, saved, train
-
-
-def scripted_scores(monkeypatch, values):
-    evaluate, remaining = tester.evaluate, iter(values)
-
-    def replaced(*arguments):
-        metrics = evaluate(*arguments)
-        metrics["bbox"]["AP"] = metrics["segm"]["AP"] = next(remaining)
-        return metrics
-
-    monkeypatch.setattr(tester, "evaluate", replaced)
+from helpers import assert_identical, changed, saved, scripted_scores, train
 
 
 def test_tensorboard_gets_losses_scores_by_class_and_pictures(cfg):

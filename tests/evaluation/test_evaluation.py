@@ -13,7 +13,7 @@ from detlib.errors import DetlibError
 from detlib.evaluation import check_expected_results, evaluate, image_results
 from detlib.structures import BoxList
 
-from helpers import changed, edited, perfect_results, random_boxes, read_json
+from helpers import changed, edited, perfect_results, random_boxes, read_json, write_here
 
 CFG = default_config()
 
@@ -34,7 +34,7 @@ def test_a_hand_made_file_scores_perfect_predictions_perfectly(shapes, tmp_path)
         data["annotations"][0]["segmentation"] = []
 
     dataset = COCODataset(*edited(shapes, tmp_path, edit).split("::"))
-    metrics = evaluate(CFG, dataset, perfect_results(dataset), tmp_path)
+    metrics = evaluate(CFG, dataset, perfect_results(dataset), write_here)
     assert (metrics["bbox"]["AP"], metrics["segm"]["AP"]) == pytest.approx((1, 1))
     assert metrics["per_class"]["bbox"] == pytest.approx({"disc": 1, "triangle": 1, "star": 1})
     assert read_json(tmp_path / "bbox.json")[0]["image_id"] == "image-1"
@@ -42,7 +42,7 @@ def test_a_hand_made_file_scores_perfect_predictions_perfectly(shapes, tmp_path)
 
 def test_no_detections_score_zero(shapes, tmp_path):
     results = {image: {"bbox": [], "segm": []} for image in range(12)}
-    metrics = evaluate(CFG, COCODataset(shapes), results, tmp_path)
+    metrics = evaluate(CFG, COCODataset(shapes), results, write_here)
     assert metrics["bbox"]["AP"] == metrics["segm"]["AP50"] == 0
     assert read_json(tmp_path / "segm.json") == []
 
@@ -67,7 +67,7 @@ def test_scores_equal_plain_pycocotools_on_real_data(reference, tmp_path):
         for task in rows:  # duplicates, wrong classes and tied scores
             rows[task] += [{**row, "score": 0.95} for row in rows[task][::2]]
             rows[task] += [{**row, "category_id": 1, "score": 0.95} for row in rows[task][::3]]
-    metrics = evaluate(CFG, dataset, results, tmp_path)
+    metrics = evaluate(CFG, dataset, results, write_here)
     for task in ("bbox", "segm"):
         with contextlib.redirect_stdout(io.StringIO()):
             truth = COCO(file)

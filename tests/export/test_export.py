@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from detlib.cli import main
-from detlib.data.images import read_image, to_tensor
 from detlib.data.transforms import resized_shape
 from detlib.errors import DetlibError
 from detlib.export import export, torchscript
 from detlib.export.serving import Resize
+from detlib.formats.images import read_image, to_tensor
 from detlib.inference import Predictor
 from detlib.modeling.normalizer import PixelAffine
 from detlib.utils.torchscript import load as load_scripted

@@ -97,12 +97,15 @@ def test_cityscapes_from_its_own_folders(cfg, mode):
         ("road", 7, (0, 0, 96, 48)),
         ("car", 26000, (8, 8, 40, 30)),
         ("cargroup", 26, (44, 0, 60, 10)),
+        ("pole", 17, (20, 0, 24, 48)),
+        ("caravan", 29000, (44, 24, 60, 44)),
     ]
     things.append(("bicycle", 33001, (70, 20, 96, 48)))
     ids, objects = np.zeros((48, 96), np.uint16), []
     for label, value, (x1, y1, x2, y2) in things:
         ids[y1:y2, x1:x2] = value
-        objects.append({"label": label, "polygon": [[x1, y1], [x2, y1], [x2, y2], [x1, y2]]})
+        corners = [[x1, y1], [x2 - 1, y1], [x2 - 1, y2 - 1], [x1, y2 - 1]]
+        objects.append({"label": label, "polygon": corners})
     images, labels = (
         Path("datasets/cityscapes", kind, "val", "ulm") for kind in ("leftImg8bit", "gtFine")
     )
@@ -117,9 +120,10 @@ def test_cityscapes_from_its_own_folders(cfg, mode):
         cfg, {"DATASETS.TRAIN": name, "DATASETS.TEST": name, "MODEL.ROI_BOX_HEAD.NUM_CLASSES": 11}
     )
     target = open_datasets(cfg, is_train=True)[0][0][1]
-    assert target.bbox.tolist() == [[8, 8, 39, 29], [70, 20, 95, 47]]
-    assert target.get_field("labels").tolist() == [3, 10]
+    assert target.bbox.tolist() == [[8, 8, 39, 29], [44, 24, 59, 43], [70, 20, 95, 47]]
+    assert target.get_field("labels").tolist() == [3, 6, 10]
     assert (
-        target.get_field("masks").get_mask_tensor().numpy() == [ids == 26000, ids == 33001]
+        target.get_field("masks").get_mask_tensor().numpy()
+        == [ids == n for n in (26000, 29000, 33001)]
     ).all()
     assert engine.train(cfg)[name]["per_class"]["segm"].keys() == {"car", "bicycle"}

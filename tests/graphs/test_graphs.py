@@ -146,7 +146,8 @@ def test_modes_and_plain_arguments_get_graphs_of_their_own(graphs):
 
 def test_a_module_that_cannot_be_captured_runs_eagerly_with_one_line(cfg, graphs, caplog):
     step, _ = make_step(cfg)
-    step.model.backbone.register_forward_hook(lambda *call: print(call[2][0].sum().item()))
+    forward = step.model.backbone.forward
+    step.model.backbone.forward = lambda x: print(x.sum().item()) or forward(x)
     batch = training_batches(cfg, 1, DEVICE, bucketed=True)
     with caplog.at_level(logging.WARNING):
         assert all(step.run(batch).isfinite().all() for _ in range(6))

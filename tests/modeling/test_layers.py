@@ -141,7 +141,7 @@ def test_a_vit_checkpoint_that_does_not_name_its_pyramid_has_an_fpn(cfg):
     cfg = changed(cfg, {"MODEL.BACKBONE.CONV_BODY": "timm/test_vit", "SOLVER.MAX_ITER": 1})
     assert isinstance(build_detection_model(cfg).backbone.fpn, SimplePyramid)
     engine.train(changed(cfg, {"MODEL.BACKBONE.PYRAMID": "fpn"}), skip_test=True)
-    contents = saved(cfg.OUTPUT_DIR)
+    contents = saved(cfg.OUTPUT_DIR) | {"format_version": 1}
     del contents["config"]["MODEL"]["BACKBONE"]["PYRAMID"]
     torch.save(contents, Path(cfg.OUTPUT_DIR, "model_final.pth"))
     engine.train(changed(cfg, {"SOLVER.MAX_ITER": 2}), skip_test=True)

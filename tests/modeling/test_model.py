@@ -110,12 +110,11 @@ def test_each_two_images_share_the_proposal_limit():
     assert _best_of_each_pair(scores, 3).sum(1).tolist() == [3, 0, 1, 2, 3]
 
 
-def test_saved_anchors_never_replace_the_configured_ones(cfg, caplog):
+def test_saved_anchors_never_replace_the_configured_ones(cfg):
     model = build_detection_model(changed(cfg, {"MODEL.RPN.ANCHOR_SIZES": (8, 16, 32, 64, 128)}))
     key = "rpn.anchor_generator.cell_anchors.0"
     model.load_state_dict(build_detection_model(cfg).state_dict())
     assert model.state_dict()[key].tolist() == [[-2, -2, 5, 5]]
-    assert "other anchors" in caplog.text
 
 
 @pytest.mark.parametrize(

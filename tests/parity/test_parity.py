@@ -11,9 +11,9 @@ from detlib import ops, precision
 from detlib.checkpoint import DetectronCheckpointer
 from detlib.cli import main
 from detlib.data import transforms
-from detlib.data.images import to_tensor
 from detlib.engine import load_config
 from detlib.engine.step import TrainStep
+from detlib.formats.images import to_tensor
 from detlib.modeling import build_detection_model
 from detlib.solver import make_lr_scheduler, make_optimizer
 from detlib.structures import pack_images, pack_targets, to_image_list

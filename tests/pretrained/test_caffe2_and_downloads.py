@@ -3,7 +3,9 @@ import os
 import pickle
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
+import huggingface_hub.errors
 import numpy as np
 import pytest
 import torch
@@ -136,3 +138,22 @@ def test_an_own_model_catalog(server, cfg):
         skip_test=True,
     )
     assert server[1] == ["/mine.pth"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "code", "advice"),
+    [
+        ("GatedRepoError", 403, "It is gated"),
+        ("RepositoryNotFoundError", 404, "Check the spelling"),
+    ],
+)
+def test_a_refusal_by_the_hub_is_not_blamed_on_the_network(monkeypatch, kind, code, advice):
+    def refuse(repository, file, local_files_only=False):
+        if local_files_only:
+            raise FileNotFoundError
+        response = Mock(status_code=code, headers={})
+        raise getattr(huggingface_hub.errors, kind)("No.", response=response)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    with pytest.raises(DetlibError, match=advice):
+        read_weights("hf://owner/name")

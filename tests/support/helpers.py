@@ -12,7 +12,7 @@ from detlib.cli import main
 from detlib.config import resolve
 from detlib.data.build import training_loader
 from detlib.data.from_config import open_datasets
-from detlib.engine import load_config
+from detlib.engine import load_config, tester
 from detlib.utils.tensors import map_tensors
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -128,3 +128,24 @@ def perfect_results(dataset, shift=0.0):
                 rle = {**rle, "counts": rle["counts"].decode()}
                 results[image]["segm"].append({**row, "segmentation": rle})
     return results
+
+
+def scripted_scores(monkeypatch, values):
+    evaluate, remaining = tester.evaluate, iter(values)
+
+    def replaced(*arguments):
+        metrics = evaluate(*arguments)
+        metrics["bbox"]["AP"] = metrics["segm"]["AP"] = next(remaining)
+        return metrics
+
+    monkeypatch.setattr(tester, "evaluate", replaced)
+
+
+def edit_in_place(path, edit):
+    contents = read_json(path)
+    edit(contents)
+    path.write_text(json.dumps(contents))
+
+
+def write_here(name, contents):
+    Path(name).write_bytes(contents)

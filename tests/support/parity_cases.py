@@ -9,8 +9,8 @@ from detlib.config import resolve
 from detlib.config.weights import read_weights
 from detlib.data import build_transforms
 from detlib.data.from_config import open_datasets
-from detlib.data.images import to_tensor
 from detlib.engine import load_config
+from detlib.formats.images import to_tensor
 from detlib.modeling import build_detection_model
 
 from helpers import pairs, read_json

@@ -36,6 +36,8 @@ def waits(func, args):
 
 
 def written(func, args, kwargs):
+    if func.name() == "aten::native_batch_norm":  # Its schema hides that it moves the statistics.
+        return tensors_in(args[3:5])
     names = [argument.name for argument in func._schema.arguments]
     values = dict(zip(names, args, strict=False)) | kwargs
     changed = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
@@ -95,7 +97,8 @@ class Allocations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        if not func.is_view and not func._schema.is_mutable:
+        in_place = func._schema.is_mutable or func.namespace == "c10d"
+        if not func.is_view and not in_place:
             for tensor in tensors_in(result):
                 storage = tensor.untyped_storage()
                 self.storages[next(_NUMBERS)] = storage

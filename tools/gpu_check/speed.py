@@ -12,7 +12,7 @@ from detlib import Predictor, engine
 from detlib.benchmark import Options, gpu_profile, run_benchmark, workload
 from detlib.benchmark.ours import Ours
 from detlib.config.weights import read_weights
-from detlib.data.images import to_tensor
+from detlib.formats.images import to_tensor
 from detlib.inference.step import uses_graphs
 from tools.gpu_check.common import STOCK, Result, Setup, judged
 

@@ -34,7 +34,10 @@ def _train_net(setup: Setup, folder: Path, values: dict[str, Any]) -> list[dict[
 
 def stock(setup: Setup) -> Result:
     folder = setup.folder / "run"
-    values = {"SOLVER.MAX_ITER": setup.steps(600, 40), "SOLVER.LOG_PERIOD": setup.steps(20)}
+    values: dict[str, float] = {
+        "SOLVER.MAX_ITER": setup.steps(600, 40),
+        "SOLVER.LOG_PERIOD": setup.steps(20),
+    }
     values |= {"SOLVER.WARMUP_ITERS": setup.steps(200)}
     if setup.small:
         values |= {"SOLVER.BASE_LR": 0.02, "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 16}

@@ -15,13 +15,15 @@ class EarlyStopping(Hook):
     def __init__(self, patience: int) -> None:
         self.patience = patience
         self.best, self.waited = -1.0, 0
+        self.data: list[str] = []  # What `best` was scored on.
 
     def before_train(self, run: Run) -> None:
         self._stop_if_due(run)
 
     def after_validation(self, run: Run, scores: dict[str, dict[str, Any]]) -> None:
-        if run.score > self.best:
-            self.best, self.waited = run.score, 0
+        data = [metrics["source"]["data_id"] for metrics in scores.values()]
+        if run.score > self.best or data != self.data:
+            self.best, self.waited, self.data = run.score, 0, data
         else:
             self.waited += 1
         self._stop_if_due(run)
@@ -32,7 +34,8 @@ class EarlyStopping(Hook):
             run.stop()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "waited": self.waited}
+        return {"best": self.best, "waited": self.waited, "data": self.data}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best, self.waited = state["best"], state["waited"]
+        self.data = state["data"]

@@ -10,11 +10,15 @@ import numpy as np
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from detlib.config import Config
+from detlib.config.weights import read_weights
+from detlib.data.record import overlap_note
 from detlib.engine.hooks.base import Hook
 from detlib.engine.hooks.progress import Progress
 from detlib.engine.run import Run
 from detlib.engine.tester import Scores, Tester
+from detlib.inference.loading import settings_id
 from detlib.pretrained.weights_file import WeightsFile
+from detlib.utils.outputs import fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -50,8 +54,17 @@ class Validation(Hook):
         self.tester, self._progress = tester, progress
         self.period = validation_period(tester.cfg)
         self.best, self._done_at = -1.0, 0
-        if best is not None and best.entries.get("validation", {}).get("datasets") == self._data():
-            self.best = best.entries["validation"]["score"]
+        self._unscored: Path | None = None  # Best weights whose score came from another test.
+        data = [source["data_id"] for source in tester.sources.values()]
+        self._test_id = fingerprint(data, settings_id(tester.cfg))
+        record = best.entries.get("validation", {}) if best else {}
+        if record.get("test_id") == self._test_id:
+            self.best = record.get("score", -1.0)
+        elif best is not None:
+            self._unscored = best.path
+        # With no images to hold out, a score would only tell how well they have been memorised.
+        parts = [getattr(dataset, "part", "") for dataset in tester.datasets.values()]
+        self._keeps_best = bool(self.period or best) and set(parts) != {"trained_on"}
 
     def before_train(self, run: Run) -> None:
         if run.iteration > self._done_at and not run.stopping:
@@ -65,7 +78,9 @@ class Validation(Hook):
 
     def validate(self, run: Run, output: Path | None) -> Scores:
         """With `output`, the results are written there too."""
-        with run.with_tested_weights():
+        if self._unscored is not None and not self._score_again(run, self._unscored):
+            return {}
+        with run.with_weights(run.tested_weights()):
             scores = self.tester.run(output, stopping=lambda: bool(run.signals))
             if not scores or run.iteration == self._done_at:
                 return scores
@@ -73,10 +88,11 @@ class Validation(Hook):
                 losses = self.tester.losses(name) if self.period else {}
                 self._write_events(name, metrics, losses, run.iteration)
         run.score, self._done_at = mean_score(scores), run.iteration
-        if self.period and run.score > self.best:
+        if self._keeps_best and run.score > self.best:
             self.best = run.score
-            logger.info("The best validation score so far: %.4f", run.score)
-            record = {"score": run.score, "datasets": self._data()}
+            notes = "".join(map(overlap_note, self.tester.sources.values()))
+            logger.info("The best validation score so far: %.4f%s", run.score, notes)
+            record = {"score": run.score, "test_id": self._test_id, "data": self.tester.sources}
             run.checkpointer.save_weights(
                 "model_best", run.tested_weights(), iteration=run.iteration, validation=record
             )
@@ -91,8 +107,14 @@ class Validation(Hook):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._done_at = state["done_at"]
 
-    def _data(self) -> list[Any]:
-        return [[name, len(dataset)] for name, dataset in self.tester.datasets.items()]
+    def _score_again(self, run: Run, path: Path) -> bool:
+        """Scores from different tests cannot be compared. Returns whether it ran to its end."""
+        logger.info("The test has changed since %s was chosen, so that is scored again", path)
+        with run.with_weights(read_weights(path).tensors):
+            scores = self.tester.run(stopping=lambda: bool(run.signals))
+        if scores:
+            self.best, self._unscored = mean_score(scores), None
+        return bool(scores)
 
     def _write_events(
         self, name: str, metrics: dict[str, Any], losses: dict[str, float], iteration: int
@@ -101,6 +123,8 @@ class Validation(Hook):
         if events is None:
             return
         values = dict(losses)
+        if repeated := metrics["source"]["images_trained_on"]:
+            values["images_trained_on"] = repeated
         for task, by_class in metrics["per_class"].items():
             values |= {f"{task}/{key}": value for key, value in metrics[task].items()}
             values |= {f"{task}_by_class/{key}": value for key, value in by_class.items()}

@@ -1,6 +1,5 @@
 """Anchors: float32 boxes ordered by level, row, column, then shape."""
 
-import logging
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +9,6 @@ from torch import Tensor
 
 from detlib.errors import DetlibError
 from detlib.modeling.layers import Float32Buffers
-
-logger = logging.getLogger(__name__)
 
 
 def cell_anchors(stride: int, sizes: Sequence[float], ratios: Sequence[float]) -> Tensor:
@@ -35,12 +32,7 @@ class _SavedAnchors(Float32Buffers):
             self.register_buffer(str(level), anchors)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *_: Any, **__: Any) -> None:
-        for name, anchors in self.named_buffers():
-            saved = state_dict.get(prefix + name, anchors).to(anchors)
-            # The tolerance allows for files that upstream saved in float16.
-            if saved.shape != anchors.shape or not torch.allclose(saved, anchors, rtol=1e-3):
-                logger.warning("The weights were trained with other anchors than the config's.")
-                return
+        """`checkpoint.load_weights` refuses to test or resume with other anchors."""
 
 
 class AnchorGenerator(Float32Buffers):

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from detlib.config import Config
 from detlib.modeling import registry
+from detlib.modeling.layers import Float32Buffers
 from detlib.modeling.sampler import Samples
 from detlib.structures import Rois, RoiTargets, Targets
 
@@ -25,6 +26,24 @@ class InstanceHead(nn.Module):
     def forward(self, features: list[Tensor], rois: Rois, labels: Tensor) -> dict[str, Tensor]:
         """[N, ...] values by name. Those other than "masks" and "keypoints" become fields."""
         raise NotImplementedError
+
+
+class SkippedClasses(Float32Buffers):
+    """Zeroes a head's output for the classes whose training objects had no label for it."""
+
+    kept: Tensor
+
+    def __init__(self, cfg: Config, section: Config) -> None:
+        super().__init__()
+        names = cfg.MODEL.CLASS_NAMES
+        kept = [True, *(name not in section.SKIPPED_CLASSES for name in names)]
+        self.skips_any = not all(kept)
+        self.register_buffer("kept", torch.tensor(kept), persistent=False)
+
+    def forward(self, values: Tensor, labels: Tensor) -> Tensor:
+        if self.skips_any:
+            values = values * self.kept.index_select(0, labels)[:, None, None]
+        return values
 
 
 def build_extractor(

@@ -12,7 +12,7 @@ from detlib.modeling.registry import (
     ROI_KEYPOINT_PREDICTOR,
 )
 from detlib.modeling.roi_heads.conv_extractor import ConvExtractor
-from detlib.modeling.roi_heads.instance_head import InstanceHead, build_extractor
+from detlib.modeling.roi_heads.instance_head import InstanceHead, SkippedClasses, build_extractor
 from detlib.modeling.sampler import Samples
 from detlib.structures import Rois, RoiTargets, Targets
 
@@ -43,6 +43,7 @@ class KeypointHead(InstanceHead):
         extractor = build_extractor(cfg, section, ROI_KEYPOINT_FEATURE_EXTRACTORS, in_channels)
         self.feature_extractor = extractor
         self.predictor = ROI_KEYPOINT_PREDICTOR[section.PREDICTOR](cfg, extractor.out_channels)
+        self.skipped = SkippedClasses(cfg, section)
 
     def trains_on(self, samples: Samples, targets: Targets) -> Tensor:
         """The positive samples whose object has a labelled keypoint inside its box."""
@@ -61,4 +62,4 @@ class KeypointHead(InstanceHead):
 
     def forward(self, features: list[Tensor], rois: Rois, labels: Tensor) -> dict[str, Tensor]:
         logits = self.predictor(self.feature_extractor(features, rois))
-        return {"keypoints": ops.heatmap_peaks(logits, rois.boxes)}
+        return {"keypoints": self.skipped(ops.heatmap_peaks(logits, rois.boxes), labels)}

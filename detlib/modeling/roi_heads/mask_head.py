@@ -10,7 +10,7 @@ from detlib import ops
 from detlib.config import Config
 from detlib.modeling import registry
 from detlib.modeling.fusion import Fusing, has_shortcut
-from detlib.modeling.roi_heads.instance_head import InstanceHead, build_extractor
+from detlib.modeling.roi_heads.instance_head import InstanceHead, SkippedClasses, build_extractor
 from detlib.modeling.sampler import Samples
 from detlib.structures import Rois, RoiTargets, Targets
 
@@ -24,6 +24,7 @@ class MaskHead(Fusing, InstanceHead):
         self.feature_extractor = build_extractor(cfg, section, extractors, in_channels)
         channels = self.feature_extractor.out_channels
         self.predictor: Any = predictors[section.PREDICTOR](cfg, channels)
+        self.skipped = SkippedClasses(cfg, section)
 
     def can_fuse(self) -> bool:
         """Whether the predictor may be asked for each ROI's own class alone."""
@@ -42,7 +43,7 @@ class MaskHead(Fusing, InstanceHead):
         return {"loss_mask": ops.masked_mean(errors.mean([1, 2]), rois.valid)}
 
     def forward(self, features: list[Tensor], rois: Rois, labels: Tensor) -> dict[str, Tensor]:
-        return {"masks": self.logits(features, rois, labels).sigmoid()}
+        return {"masks": self.skipped(self.logits(features, rois, labels).sigmoid(), labels)}
 
     def logits(self, features: list[Tensor], rois: Rois, labels: Tensor) -> Tensor:
         """[N, M, M] in float32, each for its ROI's label."""

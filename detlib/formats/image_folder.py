@@ -4,7 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from detlib.errors import DetlibError, bullets
+from detlib.errors import DetlibError, bullets, shortened
+from detlib.utils.paths import Finder
 
 _NAMES_TRIED = 50
 
@@ -12,11 +13,15 @@ _NAMES_TRIED = 50
 def find_images(annotations: Path, folder: Path | None, names: Sequence[str]) -> list[str]:
     """A path for each file name, in `folder` or else where labelling tools put their images."""
     names = [name.replace("\\", "/") for name in names]
-    folders = [folder] if folder else _usual_folders(annotations)
+    finder = Finder()
+    folders = list(map(finder.find, [folder] if folder else _usual_folders(annotations)))
     sample = names[:: max(1, len(names) // _NAMES_TRIED)]
 
     def found(place: Path, bare: bool) -> int:
-        return sum((place / (PurePosixPath(n).name if bare else n)).is_file() for n in sample)
+        return sum(
+            os.path.isfile(finder.find(place / (PurePosixPath(n).name if bare else n)))
+            for n in sample
+        )
 
     # Names may carry the folders of the machine that they were labelled on. Dropping those is
     # safe only while it keeps them apart.
@@ -27,7 +32,7 @@ def find_images(annotations: Path, folder: Path | None, names: Sequence[str]) ->
     place, bare = max(options, key=lambda option: found(*option))
     if names and not found(place, bare):
         raise DetlibError(
-            f"Cannot find the images of {annotations}, such as {names[0]}. Looked in:"
+            f"Cannot find the images of {annotations}, such as {shortened(names[0])}. Looked in:"
             f"{bullets([str(place) for place in folders])}\n"
             f"Name their folder like this: {annotations.name}::path/to/images"
         )

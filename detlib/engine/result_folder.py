@@ -1,0 +1,56 @@
+"""The folder that holds the results of one test set."""
+
+import json
+import logging
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from detlib.errors import DetlibError
+from detlib.evaluation.report import RESULT_FILES
+from detlib.utils.outputs import Outputs, fingerprint
+from detlib.visualization.dataset_samples import as_jpeg
+
+logger = logging.getLogger(__name__)
+
+PICTURES = 8
+
+
+class ResultFolder:
+    """The results of other weights, data or settings are moved aside, and never replaced.
+
+    A failure to write is kept in `failure`, so that the scores can still be shown.
+    """
+
+    def __init__(self, folder: Path, source: dict[str, Any], settings: str) -> None:
+        self.failure: DetlibError | None = None
+        self._outputs = Outputs(folder, moves="anything")
+        # Nothing tells whether a model in memory has changed, so it counts as new each time.
+        weights = source.get("weights_id") or uuid.uuid4().hex
+        names = [*RESULT_FILES, "metrics.json", *map(_picture, range(PICTURES))]
+        origin = fingerprint(weights, source["data_id"], settings)
+        try:
+            self._outputs.claim(dict.fromkeys(names, origin))
+        except DetlibError as error:
+            self.failure = error
+
+    def write(self, name: str, contents: bytes) -> None:
+        if self.failure is None:
+            try:
+                self._outputs.write(name, contents)
+            except DetlibError as error:
+                self.failure = error
+
+    def finish(self, metrics: dict[str, Any], pictures: Sequence[Image.Image]) -> None:
+        self.write("metrics.json", (json.dumps(metrics, indent=2) + "\n").encode())
+        for index, picture in enumerate(pictures):
+            self.write(_picture(index), as_jpeg(picture))
+        if self.failure is None:
+            logger.info("Results and pictures are in %s", self._outputs.folder)
+
+
+def _picture(index: int) -> str:
+    return f"pictures/{index + 1}.jpg"
