@@ -1,6 +1,7 @@
 """detlib as a contender: the very steps that training and testing run."""
 
 import itertools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,14 +9,19 @@ import torch
 from torch import Tensor
 
 from detlib import precision
-from detlib.config import Config
+from detlib.benchmark import workload
+from detlib.config import Config, detector_name
 from detlib.config.resolver import resolved_with
 from detlib.data.loader import Batch
 from detlib.engine.step import TrainStep
 from detlib.inference.step import inference_step, observe_dtypes
 from detlib.modeling import build_detection_model
 from detlib.solver import WarmupMultiStepLR, make_optimizer
+from detlib.utils.nested import flatten
 
+logger = logging.getLogger(__name__)
+
+_DETECTIONS = 35
 Weights = dict[str, Tensor]
 
 
@@ -52,7 +58,14 @@ class Ours:
             self.step = TrainStep(cfg, self.model, strategy, together)
         else:
             self.step = inference_step(cfg, self.model, strategy)
-        self.observed = observe_dtypes(model, strategy)["backbone"]
+
+    def observed(self) -> str:
+        return observe_dtypes(self.written_model, self.strategy)["backbone"]
+
+    def calibrate(self, batches: Sequence[Batch]) -> None:
+        with self.strategy.calibrating():
+            for batch in batches:
+                self.run(batch)
 
     def used_graphs(self) -> bool:
         return (self.step.gradients if self.mode == "train" else self.step).replays > 0
@@ -82,3 +95,23 @@ def warm_train(cfg: Config, weights: Weights, batches: Sequence[Batch], steps: i
         schedule.seek(step)
         ours.run(batch)
     return {key: value.to("cpu", torch.float32) for key, value in ours.model.state_dict().items()}
+
+
+def with_detections(
+    cfg: Config, weights: Weights, images: workload.Selection, graphs: bool
+) -> Config:
+    """A young model finds next to nothing, which would leave its mask head idle on both sides.
+
+    For such a model, the score threshold is lowered until an image has about `_DETECTIONS`.
+    """
+    is_one_stage = detector_name(cfg) == "RetinaNet"
+    key = "MODEL.RETINANET.INFERENCE_TH" if is_one_stage else "MODEL.ROI_HEADS.SCORE_THRESH"
+    ours = Ours(resolved_with(cfg, {key: 0.0}), weights, "auto", "infer", 1)
+    loader = workload.make_loader(cfg, images, "infer", 1, graphs)
+    batches = workload.resident(loader, ours.strategy.device)[:8]
+    scores = torch.cat([ours.step(batch.images).scores.flatten() for batch in batches])
+    if (scores > flatten(cfg)[key]).sum() >= len(batches):
+        return cfg
+    threshold = scores.topk(min(len(scores), _DETECTIONS * len(batches)))[0][-1].item()
+    logger.info("%s is lowered to %.4f, so that there are detections to time", key, threshold)
+    return resolved_with(cfg, {key: threshold})

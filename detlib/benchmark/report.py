@@ -36,7 +36,7 @@ def table(lines: Sequence[Sequence[str]]) -> str:
 
 
 def add_ratios(rows: Sequence[Row]) -> None:
-    """Compare each of our rows with float32 and the peer at the same mode and batch size."""
+    """Compare each of our rows with our float32, and with the peer in the same dtype."""
     for row in rows:
         for other in rows:
             if row["library"] == "detlib" and all(
@@ -44,7 +44,8 @@ def add_ratios(rows: Sequence[Row]) -> None:
             ):
                 ratio = row["images_per_second"] / other["images_per_second"]
                 if other["library"] != "detlib":
-                    row["vs_peer"] = ratio
+                    if other["observed"] == row["observed"]:
+                        row["vs_peer"] = ratio
                 elif other["dtype"] == "float32":
                     row["vs_float32"] = ratio
 

@@ -13,7 +13,7 @@ from detlib import distributed, precision
 from detlib.benchmark import report, workload
 from detlib.benchmark.baseline import compare, read_baseline
 from detlib.benchmark.environment import describe_environment
-from detlib.benchmark.ours import Weights, warm_train
+from detlib.benchmark.ours import Weights, warm_train, with_detections
 from detlib.benchmark.setting import Setting
 from detlib.benchmark.time_by_stage import ORDER
 from detlib.benchmark.torchvision_model import build_model
@@ -101,14 +101,24 @@ def _measure_all(cfg: Config, options: Options) -> dict[str, Any]:
     images = workload.select_images(cfg, dataset, options.images or (64 if on_gpu else 4))
     graphs = uses_graphs(cfg, precision.build("float32", device))
     weights = _weights(cfg, options, images, graphs)
+    if "infer" in options.mode:
+        cfg = with_detections(cfg, weights, images, graphs)
 
     rows = []
     for mode in options.mode:
         for size in options.batch_size or (_GPU_BATCH_SIZES if on_gpu else _CPU_BATCH_SIZES)[mode]:
             setting = Setting(cfg, weights, images, mode, size, graphs)
-            for dtype in [*dtypes, None] if options.peer else dtypes:
-                logger.info("Timing %s: %s at batch %d", dtype or options.peer, mode, size)
-                rows += setting.measure(dtype)
+            peer_dtypes = set()
+            for strategy in (precision.build(dtype, device) for dtype in dtypes):
+                if mode == "train" and not strategy.trains:
+                    continue
+                logger.info("Timing %s: %s at batch %d", strategy.name, mode, size)
+                rows += setting.measure(strategy.name)
+                computes_in = str(strategy.dtype).removeprefix("torch.")
+                if options.peer and computes_in not in peer_dtypes and strategy.trains:
+                    logger.info("Timing %s in %s", options.peer, computes_in)
+                    rows += setting.measure(computes_in, peer=True)
+                    peer_dtypes.add(computes_in)
     report.add_ratios(rows)
     environment = describe_environment(device) | {"cuda_graphs": graphs}
     return {

@@ -34,8 +34,8 @@ class Setting:
         least = 4 * max(1, self.loader.workers)
         self.loader_ms = loader_ms(workload.make_loader(cfg, images, mode, size, graphs, least))
 
-    def measure(self, dtype: str | None) -> list[Row]:
-        """The row of our `dtype`, or of the peer if that is None. Empty if it does not fit.
+    def measure(self, dtype: str, peer: bool = False) -> list[Row]:
+        """Our row in `dtype`, or the peer's. Empty if it does not fit.
 
         The main process measures alone first; training is then measured on all of them.
         """
@@ -45,14 +45,14 @@ class Setting:
         torch.manual_seed(self.cfg.SEED)
         try:
             if distributed.is_main_process():
-                row = self._ours(dtype) if dtype else self._peer()
+                row = self._peer(dtype) if peer else self._ours(dtype)
                 rows.append({"mode": self.mode, "batch_size": self.size, **row})
         except torch.OutOfMemoryError:
             logger.warning("That does not fit in the GPU's memory, and is left out.")
         if (
             distributed.any_rank(bool(rows))
             and distributed.is_active()
-            and dtype
+            and not peer
             and self.mode == "train"
         ):
             scaling = measure_scaling(
@@ -70,12 +70,14 @@ class Setting:
 
     def _ours(self, dtype: str) -> Row:
         ours = Ours(self.cfg, self.weights, dtype, self.mode, self.size)
-        row: Row = {"library": "detlib", "dtype": dtype, "observed": ours.observed}
+        if not ours.strategy.trains:
+            ours.calibrate(self.batches)
+        row: Row = {"library": "detlib", "dtype": dtype, "observed": ours.observed()}
         row |= measure(ours, self.batches, self.device, self.mode)
         row |= {"graphs": ours.used_graphs(), "loader_ms": self.loader_ms}
         return row | break_down(ours, self.batches, row, self.loader)
 
-    def _peer(self) -> Row:
-        peer = Torchvision(self.cfg, self.weights, self.mode, self.size)
+    def _peer(self, dtype: str) -> Row:
+        peer = Torchvision(self.cfg, self.weights, dtype, self.mode, self.size)
         row = measure(peer, self.batches, self.device, self.mode)
-        return {"library": "torchvision", "dtype": peer.dtype, "observed": peer.observed, **row}
+        return {"library": "torchvision", "dtype": dtype, "observed": dtype, **row}

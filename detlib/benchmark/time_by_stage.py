@@ -58,7 +58,10 @@ def _staged_pass(
 ) -> None:
     """The same step, neither scripted nor graphed, so that its parts can be told apart."""
     strategy, device = ours.strategy, ours.strategy.device
-    cfg, model = ours.cfg.derive({"MODEL.CUDA_GRAPHS": False}), ours.written_model
+    cfg, model = (
+        ours.cfg.derive({"MODEL.CUDA_GRAPHS": False, "MODEL.COMPILE": False}),
+        ours.written_model,
+    )
     if ours.mode == "train":
         step = stage_clock.TimedStep(cfg, model, strategy, together=False)
         step.clock = clock

@@ -16,12 +16,13 @@ from detlib.precision.optimizers import create_momentum
 
 
 class Torchvision:
-    """Channels-last and fused SGD, with float16 autocast on a GPU."""
+    """Channels-last and fused SGD, in float32 or under autocast to a 16-bit dtype."""
 
-    def __init__(self, cfg: Config, weights: Weights, mode: str, batch_size: int) -> None:
+    def __init__(
+        self, cfg: Config, weights: Weights, dtype: str, mode: str, batch_size: int
+    ) -> None:
         self.cfg, self.mode, self.device = cfg, mode, torch.device(cfg.MODEL.DEVICE)
-        self.half = self.device.type == "cuda"
-        self.dtype = self.observed = "float16" if self.half else "float32"
+        self.dtype = getattr(torch, dtype)
         self.model: Any = build_model(cfg, weights).train(mode == "train")
         self.model.to(self.device, memory_format=torch.channels_last)
         self._rois: dict[str, int] = {}
@@ -32,7 +33,7 @@ class Torchvision:
                 parameters, solver.BASE_LR, solver.MOMENTUM, 0, solver.WEIGHT_DECAY, fused=True
             )
             create_momentum(self.optimizer)
-            self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.half)
+            self.scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == "float16")
             for name, head in getattr(self.model, "roi_heads", nn.Module()).named_children():
                 if name in ("box_head", "mask_head", "keypoint_head"):
                     head.register_forward_pre_hook(functools.partial(self._count, name))
@@ -69,7 +70,7 @@ class Torchvision:
 
     def run(self, inputs: tuple[list[Tensor], list[dict[str, Tensor]]]) -> Any:
         images, targets = inputs
-        autocast = torch.autocast(self.device.type, torch.float16, enabled=self.half)
+        autocast = torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32)
         if self.mode != "train":
             with torch.inference_mode(), autocast:
                 return {

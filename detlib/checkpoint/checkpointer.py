@@ -7,7 +7,7 @@ import operator
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor, nn
@@ -108,6 +108,16 @@ class DetectronCheckpointer:
         """Write `name`.pth with all that testing needs. A run does not resume from it."""
         if not self.save_dir or self.save_to_disk is False:
             return None
+        path = Path(self.save_dir) / f"{name}.pth"
+        with atomic_write(path) as file:
+            self.write(file, path, tested, **extra)
+        logger.info("Saved %s", path)
+        return path
+
+    def write(
+        self, file: IO[bytes], path: Path, tested: Mapping[str, Tensor] | None = None, **extra: Any
+    ) -> None:
+        """Write a checkpoint into an open file, which errors call `path`."""
         contents = {
             "format_version": FORMAT_VERSION,
             "model": {**self._model_state(), **(tested or {})},
@@ -119,21 +129,17 @@ class DetectronCheckpointer:
             **extra,
         }
         contents = for_disk(contents)
-        path = Path(self.save_dir) / f"{name}.pth"
         for key, tensor in contents["model"].items():
             if not tensor.isfinite().all():
                 raise NonFiniteError(f"{path} was not written: {key} holds NaN or infinity.")
         checksums = torch.serialization.get_crc32_options()
-        with atomic_write(path) as file:
-            try:
-                torch.serialization.set_crc32_options(True)  # They show damage, when it is loaded.
-                torch.save(contents, file)
-            except RuntimeError as error:  # Behind it, torch hides a failed write.
-                raise error.__context__ or error from None
-            finally:
-                torch.serialization.set_crc32_options(checksums)
-        logger.info("Saved %s", path)
-        return path
+        try:
+            torch.serialization.set_crc32_options(True)  # They show damage, when it is loaded.
+            torch.save(contents, file)
+        except RuntimeError as error:  # Behind it, torch hides a failed write.
+            raise error.__context__ or error from None
+        finally:
+            torch.serialization.set_crc32_options(checksums)
 
     def _model_state(self) -> dict[str, Tensor]:
         return self.strategy.model_state() if self.strategy else self.model.state_dict()

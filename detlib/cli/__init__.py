@@ -6,8 +6,10 @@ import shlex
 import sys
 from collections.abc import Sequence
 
+from detlib.cli import commands
 from detlib.cli.parser import parse
 from detlib.errors import ChangedData, DetlibError, Interrupted, is_out_of_memory
+from detlib.utils.files import LOG_FORMAT
 
 _OUT_OF_MEMORY = (
     "Out of memory. In training, raise SOLVER.ACCUMULATE_STEPS, which keeps the batch and the "
@@ -21,9 +23,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A user's mistake is one message on stderr."""
     words = list(sys.argv[1:] if argv is None else argv)
     arguments = parse(words)
-    from detlib.cli import commands
-    from detlib.engine.run_folder import LOG_FORMAT
-
     logger, handler = logging.getLogger("detlib"), logging.StreamHandler(sys.stdout)
     handler.setFormatter(logging.Formatter(LOG_FORMAT))
     logger.setLevel(logging.INFO)

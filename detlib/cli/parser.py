@@ -62,10 +62,20 @@ def build_parser() -> argparse.ArgumentParser:
     check.add_argument("--output", type=_path, default=Path("data_check"), metavar="DIR")
     check.add_argument("--samples", type=int, default=8, metavar="N", help="pictures; default 8")
 
+    calibrate = command("calibrate", "Write a checkpoint that runs in int8 on a CPU.", False)
+    calibrate.add_argument("--ckpt", metavar="PATH", required=True, help=_WEIGHTS)
+    calibrate.add_argument("--output", type=_path, metavar="F", required=True)
+    calibrate.add_argument(
+        "--images", type=int, default=32, metavar="N", help="training images to read; default 32"
+    )
+
     export = command("export", "Write a model for serving, checked against the eager one.", False)
     export.add_argument("--ckpt", metavar="PATH", required=True, help=_WEIGHTS)
-    export.add_argument("--format", choices=["torchscript", "onnx", "triton"], required=True)
+    export.add_argument("--format", choices=["torchscript", "pt2", "onnx", "triton"], required=True)
     export.add_argument("--output", type=_path, metavar="PATH", required=True)
+
+    export.add_argument("--batch", type=int, metavar="N", help="take N images of --size at once")
+    export.add_argument("--size", type=int, nargs=2, metavar=("H", "W"), help="a fixed image size")
 
     benchmark = command("benchmark", "Measure speed and memory for each DTYPE.", True)
     modes = ["train", "infer"]

@@ -19,6 +19,7 @@ _C.PATHS_CATALOG = ""  # a Python file that defines DatasetCatalog and ModelCata
 _C.MODEL = Config()
 _C.MODEL.META_ARCHITECTURE = "GeneralizedRCNN"  # a registered detector
 _C.MODEL.DEVICE = "auto"  # "auto": CUDA if there is a GPU, else the CPU
+_C.MODEL.COMPILE = False  # detlib: torch.compile on the backbone and the dense head
 _C.MODEL.CUDA_GRAPHS = True  # detlib: replay steps of recurring shapes as CUDA graphs
 _C.MODEL.WEIGHT = ""  # a path, a URL, catalog://... or hf://owner/name
 _C.MODEL.CLASS_NAMES = ()  # detlib: labels 1, 2, ... Empty: from the data or the checkpoint

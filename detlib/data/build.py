@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -78,20 +79,21 @@ def training_loader(
     buckets = aspect_buckets(sizes, 2 * total if grouping else len(sizes) + 1)
 
     @functools.cache
-    def canvas(bucket: int, min_size: int) -> tuple[int, int]:
+    def canvas(bucket: int, min_size: int, zoom: float) -> tuple[int, int]:
         members = np.unique(sizes[buckets == bucket], axis=0).tolist()
         height, width = np.max([transform.shape(h, w, min_size) for h, w in members], 0).tolist()
-        return height, width
+        return math.ceil(height * zoom), math.ceil(width * zoom)
 
     def plans() -> Iterator[BatchPlan]:
         batches = enumerate(training_batches(buckets, total, cfg.SEED))
         for iteration, batch in itertools.islice(batches, start_iter, end):
-            first_seed, step = derive_seed(cfg.SEED, iteration), share // passes
+            all_seeds = transform.seeds_of_like_zoom(derive_seed(cfg.SEED, iteration), total)
+            step = share // passes
             for start in range(rank * share, (rank + 1) * share, step):
-                seeds = list(range(first_seed + start, first_seed + start + step))
+                seeds = all_seeds[start : start + step]
                 at_least = (0, 0)
                 if bucketed:
-                    at_least = canvas(buckets[batch[0]], max(map(transform.min_size_for, seeds)))
+                    at_least = canvas(buckets[batch[0]], *max(map(transform.room_for, seeds)))
                 yield BatchPlan(batch[start : start + step], seeds, at_least)
 
     multiple = cfg.DATALOADER.SIZE_DIVISIBILITY

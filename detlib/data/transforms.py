@@ -1,5 +1,6 @@
 """Resizing and augmentation. Images stay uint8 RGB; the model normalises them on its device."""
 
+import itertools
 import math
 import random
 from collections.abc import Sequence
@@ -20,7 +21,8 @@ _JITTERS = {
     "SATURATION": colour.adjust_saturation,
     "HUE": colour.adjust_hue,
 }
-_LEAST_VISIBLE = 0.2  # of its box, for an object to stay in a crop
+_SHRINKING_STEP = 0.84  # A batch's canvas shrinks by a power of this.
+_LEAST_VISIBLE = 0.2  # So much of an object's box must be in a crop, for it to stay.
 
 
 def resized_shape(height: int, width: int, min_size: int, max_size: int) -> tuple[int, int]:
@@ -57,11 +59,11 @@ def _random_crop(
 
 @dataclass(frozen=True)
 class Transform:
-    min_sizes: Sequence[int]  # an entry of 0 keeps the image's size
+    min_sizes: Sequence[int]  # An entry of 0 keeps the image's size.
     max_size: int
     flip_probabilities: tuple[float, float] = (0.0, 0.0)  # horizontal, vertical
     jitter: Sequence[tuple[str, float]] = ()
-    zoom: Sequence[float] = (1.0, 1.0)  # never enlarges `shape`, so graphs keep their few shapes
+    zoom: Sequence[float] = (1.0, 1.0)  # It never enlarges `shape`, so graphs keep few shapes.
 
     def shape(self, height: int, width: int, min_size: int | None = None) -> tuple[int, int]:
         min_size = min_size or self.min_sizes[0]
@@ -74,10 +76,9 @@ class Transform:
     ) -> tuple[Tensor, BoxList | None]:
         """With a `seed`, the result depends on nothing else."""
         rng = random.Random(random.getrandbits(64) if seed is None else seed)
-        min_size = rng.choice(self.min_sizes)
+        min_size, zoom = self._draw_scale(rng)
         pixels = to_tensor(image)
         height, width = self.shape(pixels.size(1), pixels.size(2), min_size)
-        zoom = math.exp(rng.uniform(*map(math.log, self.zoom)))
         if zoom > 1:
             pixels, target = _random_crop(pixels, target, zoom, rng)
         else:
@@ -91,7 +92,7 @@ class Transform:
         ]
         if target is not None and target.has_field("keypoints"):
             flips = list(filter(target.get_field("keypoints").can_flip, flips))
-        if flips:  # before the resize, which mostly enlarges
+        if flips:  # This comes before the resize, which mostly enlarges.
             pixels = pixels.flip([2 - axis for axis in flips])
         pixels = resize(pixels, (height, width))
         if target is not None:
@@ -100,9 +101,26 @@ class Transform:
                 target = target.transpose(axis)
         return pixels, target
 
-    def min_size_for(self, seed: int) -> int:
-        """The entry of `min_sizes` that a call with this seed picks."""
-        return random.Random(seed).choice(self.min_sizes)
+    def _draw_scale(self, rng: random.Random) -> tuple[int, float]:
+        return rng.choice(self.min_sizes), math.exp(rng.uniform(*map(math.log, self.zoom)))
+
+    def room_for(self, seed: int) -> tuple[int, float]:
+        """The entry of `min_sizes` that this seed picks, and one of a few bounds on its zoom."""
+        min_size, zoom = self._draw_scale(random.Random(seed))
+        return min_size, _SHRINKING_STEP ** max(0, self._steps_down(zoom))
+
+    def _steps_down(self, zoom: float) -> int:
+        """The lowest range is at least half a step wide, so that seeds for it are soon found."""
+        lowest = math.log(min(self.zoom), _SHRINKING_STEP) - 0.5
+        return math.floor(min(math.log(zoom, _SHRINKING_STEP), lowest))
+
+    def seeds_of_like_zoom(self, first: int, count: int) -> list[int]:
+        """Seeds for one batch, which then needs little padding. Each zoom is as likely as ever."""
+        if min(self.zoom) > _SHRINKING_STEP:
+            return list(range(first, first + count))
+        bound = self.room_for(first)[1]
+        seeds = (seed for seed in itertools.count(first) if self.room_for(seed)[1] == bound)
+        return list(itertools.islice(seeds, count))
 
 
 def build_transforms(cfg: Config, is_train: bool = True) -> Transform:

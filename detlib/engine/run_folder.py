@@ -15,11 +15,10 @@ from detlib.config.weights import read_weights
 from detlib.errors import DetlibError
 from detlib.pretrained.run_weights import BEST, last_checkpoint, periodic_checkpoints
 from detlib.pretrained.weights_file import WeightsFile
+from detlib.utils.files import LOG_FORMAT
 from detlib.utils.outputs import Outputs
 
 logger = logging.getLogger(__name__)
-
-LOG_FORMAT = "%(asctime)s %(name)s %(levelname)s: %(message)s"
 
 
 class _LogFile(logging.FileHandler):

@@ -14,6 +14,7 @@ from detlib.engine.reducer import GradientReducer
 from detlib.errors import DetlibError
 from detlib.graphs import GraphRunner
 from detlib.graphs.staged import StagedRunner, leaving_no_trace
+from detlib.inference.compiling import compile_dense_parts
 from detlib.inference.step import uses_graphs, while_hooked
 from detlib.modeling import Detector
 from detlib.modeling.detectors.base import splits_its_step
@@ -21,6 +22,7 @@ from detlib.precision import Strategy
 from detlib.precision.kept_buffers import changing_buffers
 from detlib.precision.optimizers import is_fused
 from detlib.structures import BoxList, Images, Targets, pack_images, pack_targets, to_image_list
+from detlib.utils.constants import distrust_constants
 from detlib.utils.tensors import map_tensors
 
 logger = logging.getLogger(__name__)
@@ -48,6 +50,7 @@ class TrainStep:
         self.updating = False  # While this is true, the weights may be half way through a step.
         self._staged = model if splits_its_step(model, strategy.model) else None
 
+        compile_dense_parts(cfg, model, strategy)
         self.reducer, self._all_passes = None, self.passes
         self.uses_graphs = uses_graphs(cfg, strategy)
         if together and distributed.is_active():
@@ -85,6 +88,7 @@ class TrainStep:
         self.updating = True
         self.update()
         self.updating = False
+        distrust_constants()
         return values[0] if len(values) == 1 else torch.stack(values).mean(0)
 
     def _parts(self, images: Any, targets: Any) -> list[tuple[Images, Targets]]:

@@ -71,6 +71,7 @@ def train(
                 "The machines see different checkpoints. Put OUTPUT_DIR on a disk that they share."
             )
         strategy = choose_strategy(cfg, resumed)
+        strategy.check_trains()
         cfg.DTYPE = strategy.name
         validates = not skip_test or cfg.SOLVER.TEST_PERIOD > 0 or cfg.SOLVER.VALIDATIONS > 0
         validates = validates and bool(dataset_entries(cfg, is_train=False))

@@ -13,7 +13,10 @@ from torch import Tensor
 from torch.export import Dim
 
 from detlib.errors import DetlibError
+from detlib.export import tensorrt
+from detlib.export.batched import BatchedModel
 from detlib.export.serving import ServingModel
+from detlib.modeling.selection import DetectionSelector
 from detlib.structures.image_list import round_up
 
 try:
@@ -28,7 +31,34 @@ except ImportError as error:
 _OPSET = 19
 
 
-def write(model: ServingModel, path: Path, metadata: dict[str, Any]) -> None:
+def write(model: ServingModel | BatchedModel, path: Path, metadata: dict[str, Any]) -> None:
+    if isinstance(model, BatchedModel):
+        file = _of_fixed_size(model, metadata["outputs"])
+        metadata["tensorrt_obstacles"] = tensorrt.obstacles(file.graph)
+    else:
+        file = _of_any_size(model, metadata["outputs"])
+    for node in file.graph.node:  # These are stack traces, with this machine's paths.
+        del node.metadata_props[:]
+    onnx.helper.set_model_props(file, {"detlib": json.dumps(metadata)})
+    onnx.checker.check_model(file)
+    path.write_bytes(file.SerializeToString())
+
+
+def _of_fixed_size(model: BatchedModel, outputs: list[str]) -> Any:
+    for selector in model.modules():
+        if isinstance(selector, DetectionSelector):
+            selector.most_candidates = max(tensorrt.MOST_IN_TOP_K, selector.limit)
+    file = _export(model, (model.example(),), None, ["images"], outputs)
+    for (
+        node
+    ) in file.graph.node:  # Any order suits an unsorted TopK, and TensorRT asks for this one.
+        for setting in node.attribute:
+            if (node.op_type, setting.name) == ("TopK", "sorted"):
+                setting.i = 1
+    return file
+
+
+def _of_any_size(model: ServingModel, outputs: list[str]) -> Any:
     """In two parts, as the exporter copes better with sizes that are given than computed."""
     image = torch.zeros(3, 300, 451, dtype=torch.uint8)
     middle, multiple = ["pixels", "size", "ratios"], model.resize.multiple
@@ -41,10 +71,10 @@ def write(model: ServingModel, path: Path, metadata: dict[str, Any]) -> None:
         for axis in (2, 3)
     }
     inputs, shapes = (pixels, size, ratios), (padded, None, None)
-    detect = _export(model.detect, inputs, shapes, middle, metadata["outputs"])
+    detect = _export(model.detect, inputs, shapes, middle, outputs)
 
     resize = onnx.compose.add_prefix(resize, "resize/", rename_inputs=False)
-    for part in (resize, detect):  # the two parts use the same symbols for different sizes
+    for part in (resize, detect):  # The two parts use the same symbols for different sizes.
         del part.graph.value_info[:]
     merged = onnx.compose.merge_models(
         resize, detect, [(f"resize/{name}", name) for name in middle]
@@ -53,11 +83,7 @@ def write(model: ServingModel, path: Path, metadata: dict[str, Any]) -> None:
         merged.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = name
     for output in merged.graph.output:
         output.type.tensor_type.shape.dim[0].dim_param = "detections"
-    for node in merged.graph.node:  # stack traces, with this machine's paths
-        del node.metadata_props[:]
-    onnx.helper.set_model_props(merged, {"detlib": json.dumps(metadata)})
-    onnx.checker.check_model(merged)
-    path.write_bytes(merged.SerializeToString())
+    return merged
 
 
 def _export(
@@ -131,6 +157,7 @@ def load(path: Path, device: torch.device) -> Callable[[Tensor], Sequence[Tensor
         providers.insert(0, "CUDAExecutionProvider")
     available = [name for name in providers if name in onnxruntime.get_available_providers()]
     session = onnxruntime.InferenceSession(path, options, providers=available)
+    name = session.get_inputs()[0].name
     return lambda image: [
-        torch.from_numpy(x) for x in session.run(None, {"image": image.contiguous().numpy()})
+        torch.from_numpy(x) for x in session.run(None, {name: image.contiguous().numpy()})
     ]

@@ -24,6 +24,7 @@ class Resize(nn.Module):
         super().__init__()
         self.min_size, self.max_size = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
         self.multiple = max(1, cfg.DATALOADER.SIZE_DIVISIBILITY)
+        self.least_blocks = 1  # Each padded side is at least so many multiples.
         self.affine: Any = affine
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -33,10 +34,13 @@ class Resize(nn.Module):
         ).double()
         capped = torch.round(self.max_size * sides.min() / sides.max()).clamp(1, self.min_size)
         size = torch.floor(capped * sides / sides.min()).long()
-        padding: list[int] = (-size[0] % self.multiple).tolist()
+        blocks: list[int] = (
+            ((size[0] + self.multiple - 1) // self.multiple).clamp(min=self.least_blocks).tolist()
+        )
         shape: list[int] = size[0].tolist()
+        padding = [blocks[axis] * self.multiple - shape[axis] for axis in range(2)]
         if not torch.jit.is_scripting():
-            _assume_sizes(shape, padding)
+            _assume_sizes(shape, padding, blocks, self.least_blocks)
         pixels = image.to(self.affine.scale.device)[None].float()
         pixels = self.affine(F.interpolate(pixels, shape, mode="bilinear", antialias=True))
         ratios = (sides / size).float().flip(1).repeat(1, 2)
@@ -48,9 +52,10 @@ class Resize(nn.Module):
 
 
 @torch.jit.unused
-def _assume_sizes(shape: list[int], padding: list[int]) -> None:
+def _assume_sizes(shape: list[int], padding: list[int], blocks: list[int], least: int) -> None:
     """What `torch.export` cannot work out about numbers that were read from a tensor."""
-    for side, extra in zip(shape, padding, strict=True):
+    for side, extra, count in zip(shape, padding, blocks, strict=True):
+        torch._check(count >= least)
         torch._check(side >= 1)
         torch._check(extra >= 0)
 
@@ -67,7 +72,7 @@ class Detect(nn.Module):
         # A file cannot raise, and an empty result would pass for "nothing there". One row of NaN
         # is the sign of a network that has overflowed.
         broken = (~found.finite & ~found.valid.any()).reshape(1)
-        rows = torch.cat([ops.valid_rows(found.valid[0]), ops.valid_rows(broken)])
+        rows = torch.cat([torch.nonzero(found.valid[0]), torch.nonzero(broken)])[:, 0]
         values = named_outputs(found, ratios)
         return [values[name][0].index_select(0, rows) for name in self.names]
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from detlib.errors import DetlibError
+from detlib.export.batched import BatchedModel
 from detlib.export.serving import ServingModel
 from detlib.utils import torchscript
 
@@ -17,15 +18,16 @@ _DEEPEST_CALL = 20
 METADATA = "detlib.json"
 
 
-def write(model: ServingModel, path: Path, metadata: dict[str, Any]) -> None:
+def write(model: ServingModel | BatchedModel, path: Path, metadata: dict[str, Any]) -> None:
     # Servers take a tuple and no list, and in TorchScript a tuple's length is in the source.
     outputs = "".join(f"outputs[{index}], " for index in range(len(metadata["outputs"])))
     wrapper = type("Detector", (nn.Module,), {})()  # A class takes only one such definition.
     wrapper.model = model
     scripted = torchscript.script(wrapper.eval())
+    name = "images" if isinstance(model, BatchedModel) else "image"
     scripted.define(
-        f"def forward(self, image: Tensor):\n"
-        f"    outputs = self.model(image)\n"
+        f"def forward(self, {name}: Tensor):\n"
+        f"    outputs = self.model({name})\n"
         f"    return ({outputs})\n"
     )
     # Freezing inlines everything into one graph. The tensors stay attributes, so that `.to()`

@@ -28,11 +28,12 @@ class Tolerance(NamedTuple):
 TOLERANCES = {
     torch.float32: Tolerance(iou=0.99, score=0.002, instance=0.005, unmatched=0.05),
     torch.float16: Tolerance(iou=0.9, score=0.03, instance=0.05, unmatched=0.25),
+    torch.int8: Tolerance(iou=0.7, score=0.2, instance=0.15, unmatched=0.35),
 }
 
 
-def probe_images(cfg: Config) -> dict[str, Tensor]:
-    """A blank image and three of other shapes: from the test set, else blotches."""
+def probe_images(cfg: Config, size: Sequence[int] | None = None) -> dict[str, Tensor]:
+    """A blank image, and three from the test set or of blotches, in various shapes or `size`."""
     generator = torch.Generator().manual_seed(0)
     sources = [
         torch.randint(256, (3, 9, 9), generator=generator, dtype=torch.uint8) for _ in range(3)
@@ -42,10 +43,14 @@ def probe_images(cfg: Config) -> dict[str, Tensor]:
         sources = [to_tensor(dataset[index % len(dataset)][0]) for index in range(3)]
     side = cfg.INPUT.MIN_SIZE_TEST
     shapes = [(side * 3 // 5, side * 4 // 5 + 1), (side * 3 // 2, side + 7), (side * 2 // 5, side)]
+    shapes.append((side // 2, side // 2))
+    if size:
+        shapes = [(size[0], size[1])] * 4
     images = {
-        f"a {w}x{h} image": resize(x, (h, w)) for x, (h, w) in zip(sources, shapes, strict=True)
+        f"image {number}, of {w}x{h}": resize(x, (h, w))
+        for number, (x, (h, w)) in enumerate(zip(sources, shapes, strict=False), 1)
     }
-    return {**images, "a blank image": torch.zeros(3, side // 2, side // 2, dtype=torch.uint8)}
+    return {**images, "a blank image": torch.zeros(3, *shapes[3], dtype=torch.uint8)}
 
 
 def compare(

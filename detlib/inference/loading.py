@@ -34,6 +34,7 @@ logger = logging.getLogger(__name__)
 _NOT_INHERITED = (
     "PATHS_CATALOG",
     "DTYPE",
+    "MODEL.COMPILE",
     "MODEL.DEVICE",
     "MODEL.WEIGHT",
     "OUTPUT_DIR",
@@ -138,13 +139,29 @@ def find_trained(
     return cfg, weights
 
 
+class _NoRandomWeights(torch.overrides.TorchFunctionMode):
+    """Drawing values for parameters that are about to be loaded takes longer than loading them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in ("kaiming_uniform_", "uniform_", "normal_"):
+            target = args[0] if args else kwargs["tensor"]
+            if isinstance(target, torch.nn.Parameter):
+                return target.detach().zero_()
+        return func(*args, **kwargs)
+
+
 def load_trained(
-    cfg: Config, weights: WeightsFile, strategy: Strategy | None = None
+    cfg: Config, weights: WeightsFile, strategy: Strategy | None = None, calibrating: bool = False
 ) -> TrainedModel:
     strategy = strategy or choose_strategy(cfg, weights)
     cfg = resolve(cfg, weights)
-    model = build_detection_model(cfg)
+    with _NoRandomWeights():
+        model = build_detection_model(cfg)
     load_weights(model, weights, complete=True)
     model.to(strategy.device).eval().requires_grad_(False)
     source = weights_source(weights.path, weights.identity)
-    return TrainedModel(cfg, strategy, strategy.prepare(model), source)
+    model = strategy.prepare(model)
+    if not strategy.trains and not calibrating:  # What other strategies record is for training.
+        strategy.load_state_dict(weights.precision)
+    return TrainedModel(cfg, strategy, model, source)

@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from detlib.config import Config
 from detlib.graphs import GraphRunner, detectors_can_be_captured
 from detlib.inference.augmentation import AugmentedStep
+from detlib.inference.compiling import compile_dense_parts, uncompiled
 from detlib.modeling import Detector
 from detlib.modeling.fusion import hook_tables
 from detlib.precision import Strategy
 from detlib.structures import Detections, Images
+from detlib.utils.constants import Constants, distrust_constants
 
 logger = logging.getLogger(__name__)
 
@@ -44,12 +46,17 @@ def inference_step(cfg: Config, model: Detector, strategy: Strategy) -> GraphRun
     if cfg.TEST.BBOX_AUG.ENABLED:
         return GraphRunner(AugmentedStep(cfg, model, strategy), strategy.device, enabled=False)
 
+    compile_dense_parts(cfg, model, strategy)
+    graphs, constants, is_hooked = uses_graphs(cfg, strategy), Constants(), while_hooked(model)
+
     def detect(images: Images) -> Detections:
-        with torch.no_grad(), strategy.autocast():
+        with torch.no_grad(), strategy.autocast(), constants.in_use():
             return model.detect(images)
 
-    graphs = uses_graphs(cfg, strategy)
-    return GraphRunner(detect, strategy.device, enabled=graphs, eager_while=while_hooked(model))
+    def needs_python() -> bool:
+        return is_hooked() or constants.are_stale()
+
+    return GraphRunner(detect, strategy.device, enabled=graphs, eager_while=needs_python)
 
 
 class _Seen(Exception):
@@ -64,8 +71,13 @@ def observe_dtypes(model: Any, strategy: Strategy) -> dict[str, str]:
     observed: dict[str, str] = {}
     backbone = set(model.backbone.modules()) if hasattr(model, "backbone") else set()
 
+    def in_8_bits(layer: nn.Module) -> bool:
+        return bool(getattr(vars(layer).get("int8"), "ranges", None))
+
     def note(layer: nn.Module, inputs: Any, output: Tensor) -> None:
         dtype = str(output.dtype).removeprefix("torch.")
+        if in_8_bits(layer):
+            dtype = str(torch.int8).removeprefix("torch.")
         observed.setdefault("backbone", dtype)
         if layer not in backbone:
             observed["heads"] = dtype
@@ -74,10 +86,11 @@ def observe_dtypes(model: Any, strategy: Strategy) -> dict[str, str]:
     pixels = torch.zeros(1, 3, 64, 64, dtype=torch.uint8, device=strategy.device)
     images = Images(pixels, torch.full((1, 2), 64, device=strategy.device))
     layers = [x for x in model.modules() if isinstance(x, nn.Conv2d | nn.Linear)]
+    layers = [x for x in layers if in_8_bits(x)] or layers
     with contextlib.ExitStack() as hooks, contextlib.suppress(_Seen):
         for layer in layers[:1] + [layer for layer in layers[1:] if layer not in backbone]:
             hooks.enter_context(layer.register_forward_hook(note))
-        with evaluating(model), torch.no_grad(), strategy.autocast():
+        with evaluating(model), torch.no_grad(), strategy.autocast(), uncompiled(model):
             model.detect(images)
     return {part: observed.get(part, "nothing") for part in ("backbone", "heads")}
 
@@ -86,6 +99,8 @@ def observe_dtypes(model: Any, strategy: Strategy) -> dict[str, str]:
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode, after which every submodule gets its own mode back."""
     modes = [(module, module.training) for module in model.modules()]
+    if model.training:  # Graphs of the user's own may have trained it.
+        distrust_constants()
     model.eval()
     try:
         yield

@@ -7,6 +7,7 @@ has a hook, its block calls each layer by itself, with one tensor in and one out
 from collections.abc import Iterable
 from typing import ClassVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
@@ -25,7 +26,10 @@ def hook_tables(modules: Iterable[nn.Module]) -> list[dict[int, object]]:
 
 def is_untouched(layer: nn.Module, *kinds: type[nn.Module]) -> bool:
     """Whether `layer` is exactly one of `kinds`, with its own `forward` and no hook."""
-    return type(layer) in kinds and "forward" not in vars(layer) and not any(hook_tables([layer]))
+    if type(layer) not in kinds or "forward" in vars(layer):
+        return False
+    # Compiled parts run eagerly while they have hooks, and the compiler is slow to look for any.
+    return torch.compiler.is_dynamo_compiling() or not any(hook_tables([layer]))
 
 
 def has_shortcut(part: nn.Module, method: str) -> bool:

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from detlib import ops
+from detlib.ops.dispatch import use_kernel
+from detlib.utils.constants import constant
 
 
 def keeping_dtype(change: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -24,6 +26,17 @@ def scale_and_shift(x: Tensor, statistics: list[Tensor]) -> Tensor:
     """Batch norm with a given weight, bias, mean and variance."""
     scale, shift = ops.norm_affine(statistics)
     return torch.addcmul(shift[:, None, None], x, scale[:, None, None]).to(x.dtype)
+
+
+def from_weights(
+    owner: nn.Module, layers: list[Any], norm: list[Tensor] | None, compute: Any, *arguments: Any
+) -> Any:
+    """`compute(*arguments)`, which reads the weights of `layers` and `norm`, once for inference."""
+    if owner.training or torch.compiler.is_compiling():
+        return compute(*arguments)
+    sources = [x for layer in layers for x in (layer.weight, layer.bias) if x is not None]
+    name = compute.__name__, *(str(x) for x in arguments if x is not norm), norm is None
+    return constant(owner, name, [*sources, *(norm or ())], lambda: compute(*arguments))
 
 
 class Float32Buffers(nn.Module):
@@ -88,42 +101,85 @@ class Conv2d(nn.Conv2d):
         relu: bool = False,
     ) -> Tensor:
         """With a `weight`, it and `bias` stand in for the layer's own; see `folded`."""
-        stride, padding, dilation, groups = self.layout
+        is_fused = relu or weight is not None
         if weight is None:
             weight, bias = self.folded(None, x.dtype)
         if self.skip > 1:
             x = x[:, :, :: self.skip, :: self.skip]
+        if not torch.jit.is_scripting():
+            if self._runs_in_8_bits():
+                return vars(self)["int8"](self, x, weight, bias, residual, relu, is_fused)
+        return self.convolve(x, weight, bias, residual, relu)
+
+    @torch.jit.unused
+    def _runs_in_8_bits(self) -> bool:
+        return hasattr(self, "int8") and vars(self)["int8"].is_active()
+
+    def convolve(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool
+    ) -> Tensor:
+        stride, padding, dilation, groups = self.layout
         if bias is not None:
             bias = bias.to(x.dtype)
             if relu:
                 return ops.conv_relu(x, weight, bias, residual, stride, padding, dilation, groups)
-        y = F.conv2d(x, weight, bias, stride, padding, dilation, groups)
+        y = ops.conv(x, weight, bias, stride, padding, dilation, groups)
         if residual is not None:
             y = y + residual
         return F.relu(y) if relu else y
 
+    def leaving_bias(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The output, and the bias if that is still to be added: cuDNN would take a pass for it."""
+        weight, bias = self.folded(None, x.dtype)
+        if use_kernel(x):
+            return self.forward(x, weight), bias
+        return self.forward(x, weight, bias), None
+
     def folded(self, norm: list[Tensor] | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
         """The weight in `dtype` and the bias, with a frozen norm's `statistics()` folded in."""
-        if norm is None:
-            return self.weight.to(dtype), self.bias
-        weight, bias = ops.fold_norm(self.weight, norm, dtype)
-        return weight, bias
+        if not torch.jit.is_scripting():
+            if self._runs_in_8_bits():  # Such a layer rounds its weight itself.
+                dtype = torch.float32
+            return from_weights(self, [self], norm, self._fold, norm, dtype)
+        return self._fold(norm, dtype)
+
+    def _fold(self, norm: list[Tensor] | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        bias = self.bias
+        if norm is not None:
+            weight, bias = ops.fold_norm(self.weight, norm, dtype)
+            return weight, bias
+        if bias is not None and not self.training:  # In training, a kernel may take it as it is.
+            bias = bias.to(dtype)
+        return self.weight.to(dtype), bias
 
 
 class Linear(nn.Linear):
     """A linear layer that also takes [N, C, H, W], flattened channel first as upstream does."""
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
+        maps = [0]
         if x.dim() == 4 and not x.is_contiguous():
+            maps, x = list(x.shape[1:]), x.permute(0, 2, 3, 1)
+        weight, bias = self.prepared(maps, x.dtype)
+        return F.linear(x.flatten(1), weight, bias)
+
+    def prepared(self, maps: list[int], dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        """The weight and bias in `dtype`; for channels-last input if `maps` is its C, H and W."""
+        if not torch.jit.is_scripting():
+            return from_weights(self, [self], None, self._prepare, maps, dtype)
+        return self._prepare(maps, dtype)
+
+    def _prepare(self, maps: list[int], dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        weight = self.weight
+        if len(maps) == 3:
             # Reorder the weight, which is copied by its cast anyway, rather than every ROI.
-            weight = weight.view(-1, x.size(1), x.size(2), x.size(3))
-            weight = weight.to(dtype=x.dtype, memory_format=torch.channels_last)
-            weight, x = weight.permute(0, 2, 3, 1).flatten(1), x.permute(0, 2, 3, 1)
+            weight = weight.view(-1, maps[0], maps[1], maps[2])
+            weight = weight.to(dtype=dtype, memory_format=torch.channels_last)
+            weight = weight.permute(0, 2, 3, 1).flatten(1)
         bias: Tensor | None = self.bias
         if bias is not None:
-            bias = bias.to(x.dtype)
-        return F.linear(x.flatten(1), weight.to(x.dtype), bias)
+            bias = bias.to(dtype)
+        return weight.to(dtype), bias
 
 
 def initialise(layer: Any, rule: str | float) -> Any:

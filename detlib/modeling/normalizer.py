@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from detlib import ops
 from detlib.modeling.layers import Float32Buffers
 from detlib.structures import Images
 from detlib.structures.image_list import round_up
@@ -46,16 +47,13 @@ class Normalizer(nn.Module):
         # any other mechanism give to real ones.
         dtype = F.linear(self.like_weights[:0], self.like_weights).dtype
         x = images.pixels
-        height, width = x.size(2), x.size(3)
-        if x.is_floating_point():
-            x = x.to(dtype)
-        else:
-            rows = torch.arange(height, device=x.device) < images.sizes[:, :1]
-            columns = torch.arange(width, device=x.device) < images.sizes[:, 1:]
-            inside = rows[:, None, :, None] & columns[:, None, None, :]
-            x = self.affine(x).to(dtype).mul_(inside)
-        right = round_up(width, self.size_divisibility) - width
-        below = round_up(height, self.size_divisibility) - height
+        multiple, affine = self.size_divisibility, self.affine
+        shape = [round_up(x.size(2), multiple), round_up(x.size(3), multiple)]
+        if not x.is_floating_point():
+            return ops.normalise(
+                x, images.sizes, affine.scale, affine.shift, affine.bgr, shape, dtype
+            )
+        x, below, right = x.to(dtype), shape[0] - x.size(2), shape[1] - x.size(3)
         if right > 0 or below > 0:
             x = F.pad(x, [0, right, 0, below])
         return x.contiguous(memory_format=torch.channels_last)

@@ -20,7 +20,7 @@ class Candidates(NamedTuple):
 
 
 def all_finite(x: Tensor) -> Tensor:
-    return torch.isfinite(x.sum(dtype=torch.float32))
+    return x.sum(dtype=torch.float32).abs() < float("inf")
 
 
 class DetectionSelector(nn.Module):
@@ -34,9 +34,13 @@ class DetectionSelector(nn.Module):
     def __init__(self, score_threshold: float, nms_threshold: float, limit: int) -> None:
         super().__init__()
         self.score_threshold, self.nms_threshold, self.limit = score_threshold, nms_threshold, limit
+        self.most_candidates = 0  # Above 0, only so many of the best are looked at.
 
     def forward(self, candidates: Candidates) -> Detections:
-        scores, order = candidates.scores.sort(stable=True, dim=1, descending=True)
+        if self.most_candidates > 0 and candidates.scores.size(1) > self.most_candidates:
+            scores, order = candidates.scores.topk(self.most_candidates, dim=1)
+        else:
+            scores, order = candidates.scores.sort(stable=True, dim=1, descending=True)
         boxes, labels = ops.take(candidates.boxes, order), ops.take(candidates.labels, order)
         passing = scores > self.score_threshold
         kept = ops.batched_nms(boxes, passing, self.nms_threshold, self.limit, labels)

@@ -9,16 +9,18 @@ from detlib.ops.boxes import (
     encode_boxes,
     to_continuous,
 )
-from detlib.ops.conv import conv_relu
+from detlib.ops.convolution import conv, conv_relu, conv_relu_twice
 from detlib.ops.dispatch import force_kernels, kernels_run_on, never_wait_on
 from detlib.ops.focal_loss import focal_loss
 from detlib.ops.fold import fold_norm, norm_affine
 from detlib.ops.keypoints import heatmap_peaks, keypoint_cells
 from detlib.ops.matching import match_boxes
 from detlib.ops.nms import batched_nms
+from detlib.ops.normalise import normalise
 from detlib.ops.padding import (
     masked_mean,
     masked_sum,
+    pick_rows,
     rows_for,
     scatter_rows,
     take,
@@ -27,6 +29,7 @@ from detlib.ops.padding import (
 )
 from detlib.ops.patches import gather_patches
 from detlib.ops.pooling import max_pool
+from detlib.ops.pyramid import share_gradient
 from detlib.ops.rasterize import rasterize
 from detlib.ops.roi_align import roi_align, roi_levels
 from detlib.ops.sampling import sample_balanced
@@ -39,7 +42,9 @@ __all__ = [
     "box_iou",
     "box_sides",
     "clip_boxes",
+    "conv",
     "conv_relu",
+    "conv_relu_twice",
     "decode_boxes",
     "encode_boxes",
     "focal_loss",
@@ -55,12 +60,15 @@ __all__ = [
     "max_pool",
     "never_wait_on",
     "norm_affine",
+    "normalise",
+    "pick_rows",
     "rasterize",
     "roi_align",
     "roi_levels",
     "rows_for",
     "sample_balanced",
     "scatter_rows",
+    "share_gradient",
     "take",
     "to_continuous",
     "top_scores",

@@ -95,9 +95,17 @@ def _check(device: torch.device) -> frozenset[str] | None:
 
 # It is an operator so that a scripted model decides when it runs, and export can find the decision.
 torch.library.define("detlib::use_kernel", "(Tensor x, str op) -> bool")
-torch.library.impl(
-    "detlib::use_kernel", "CompositeImplicitAutograd", lambda x, op: kernels_run_on(x.device, op)
-)
+
+
+def _decide(x: Tensor, op: str) -> bool:
+    if torch.compiler.is_compiling():  # A compiler does best with references, which it can fuse.
+        return False
+    if op == "tuned":
+        return _forced.choice is None
+    return kernels_run_on(x.device, op)
+
+
+torch.library.impl("detlib::use_kernel", "CompositeImplicitAutograd", _decide)
 
 
 def use_kernel(x: Tensor, op: str = "") -> bool:
@@ -105,4 +113,9 @@ def use_kernel(x: Tensor, op: str = "") -> bool:
     if torch.jit.is_scripting():
         return torch.ops.detlib.use_kernel(x, op)
     else:
-        return kernels_run_on(x.device, op)
+        return _decide(x, op)
+
+
+def use_tuned(x: Tensor) -> bool:
+    """Whether an op with no Triton kernel here may take a quick form that no export can hold."""
+    return use_kernel(x, "tuned")

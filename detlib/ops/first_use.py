@@ -46,6 +46,10 @@ def _conv_relu(make: Inputs) -> list[Tensor]:
         residual = make.values(2, 16, 6, 6) if has_residual else None
         output = ops.conv_relu(tensors[0], tensors[1], tensors[2], residual, 1, size // 2, 1, 1)
         results += make.with_gradients(output, *tensors)
+    first, second = ops.conv_relu_twice(
+        tensors[0], tensors[1], tensors[2], make.values(2, 16, 6, 6), (1, 0, 1, 1)
+    )
+    results += make.with_gradients(first + 2 * second, *tensors)
     return results
 
 
@@ -61,14 +65,24 @@ def _add_upsampled(make: Inputs) -> list[Tensor]:
 
 
 def _max_pool(make: Inputs) -> list[Tensor]:
-    return [ops.max_pool(make.values(2, 64, 7, 10).detach())]
+    x = make.values(2, 64, 7, 10).detach()
+    return [ops.max_pool(x, bias) for bias in (make.values(64).detach() - 1, None)]
+
+
+def _normalise(make: Inputs) -> list[Tensor]:
+    pixels, sizes = make.integers(0, 9, 2, 3, 7, 10).byte(), make.integers(3, 8, 2, 2)
+    scale, shift = make.integers(1, 4, 2, 3, 1, 1).float()
+    return [
+        ops.normalise(pixels, sizes, scale, shift, x, [8, 16], make.dtype) for x in (False, True)
+    ]
 
 
 def _roi_align(make: Inputs) -> list[Tensor]:
     features, images = make.values(2, 256, 10, 12), make.integers(0, 2, 4)
     valid = torch.arange(4, device=make.device) < 3
-    pooled = ops.roi_align([features], make.boxes(4), images, valid, [0.25], 7, 2)
-    return make.with_gradients(pooled, features)
+    pyramid = ops.share_gradient([features])
+    pooled = [ops.roi_align(pyramid, make.boxes(4), images, valid, [0.25], n, 2) for n in (7, 14)]
+    return make.with_gradients(torch.cat([x.flatten() for x in pooled]), features)
 
 
 def _focal_loss(make: Inputs) -> list[Tensor]:
@@ -99,6 +113,7 @@ PROBES: dict[str, Probe] = {
     "fold_norm": _fold_norm,
     "add_upsampled": _add_upsampled,
     "max_pool": _max_pool,
+    "normalise": _normalise,
     "roi_align": _roi_align,
     "focal_loss": _focal_loss,
     "batched_nms": _batched_nms,

@@ -15,10 +15,7 @@ def norm_affine(norm: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def fold_norm(weight: Tensor, norm: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The weight and bias of convolution plus `norm`, worked out in float32 and cast to `dtype`.
-
-    It is redone on every call, in one launch, so there is no cache to go stale.
-    """
+    """The weight and bias of convolution plus `norm`, worked out in float32 and cast to `dtype`."""
     if use_kernel(weight, "fold_norm"):
         return torch.ops.detlib.fold_norm(weight, norm[0], norm[1], norm[2], norm[3], dtype)
     scale, shift = norm_affine(norm)
@@ -45,7 +42,7 @@ def _kernel(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.dtype = inputs[0].dtype
     ctx.save_for_backward(*inputs[1:5])
-    ctx.mark_non_differentiable(output[1])  # spares the convolution its bias gradient
+    ctx.mark_non_differentiable(output[1])  # This spares the convolution its bias gradient.
     ctx.set_materialize_grads(False)
 
 

@@ -37,12 +37,22 @@ def _reference(
         else:
             kept = _survivors_by_label(candidates, labels[row].index_select(0, index), threshold)
         padding = torch.full([limit], -1, dtype=torch.int64, device=boxes.device)
-        rows.append(torch.cat([index.index_select(0, kept), padding])[:limit])
+        first = torch.arange(limit, device=boxes.device)  # Unlike a slice, it fixes the length.
+        rows.append(torch.cat([index.index_select(0, kept), padding]).index_select(0, first))
     return torch.stack(rows)
 
 
 def _survivors(boxes: Tensor, threshold: float) -> Tensor:
-    rank = torch.arange(boxes.size(0), dtype=torch.float32, device=boxes.device)
+    if not torch.jit.is_scripting():
+        if torch.compiler.is_exporting() and not torch.onnx.is_in_onnx_export():
+            # torchvision tells the exporter that two boxes or more survive. Empty ones always do.
+            kept = _greedy(torch.cat([boxes, boxes.new_zeros(2, 4)]), threshold)
+            return kept[:-2]
+    return _greedy(boxes, threshold)
+
+
+def _greedy(boxes: Tensor, threshold: float) -> Tensor:
+    rank = torch.arange(boxes.size(0), dtype=boxes.dtype, device=boxes.device)
     return torch.ops.torchvision.nms(boxes, -rank, threshold)
 
 
@@ -50,6 +60,8 @@ def _survivors_by_label(boxes: Tensor, labels: Tensor, threshold: float) -> Tens
     if not torch.jit.is_scripting():
         if torch.onnx.is_in_onnx_export():
             return torch.ops.detlib.survivors_by_label(boxes, labels, threshold)
+        if torch.compiler.is_exporting():  # It can hold no loop, and float64 has the digits.
+            return _survivors(boxes.double() + labels[:, None].double() * 2.0**17, threshold)
     return _loop_over_labels(boxes, labels, threshold)
 
 

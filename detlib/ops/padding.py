@@ -17,19 +17,21 @@ def take(values: Tensor, index: Tensor) -> Tensor:
 def top_scores(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The best `count` of each row and their indices; a shorter row is padded with -inf."""
     best, index = scores.topk(min(count, scores.size(1)), dim=1)
+    if use_kernel(scores) and best.size(1) == count:  # An export keeps both cases in one.
+        return best, index
     missing = [0, count - best.size(1)]
     return F.pad(best, missing, value=float("-inf")), F.pad(index, missing)
 
 
 def valid_rows(valid: Tensor, size: int | None = None) -> Tensor:
-    """Indices into a flat mask that cover all its true entries, in order.
+    """Indices into a flat mask that cover all its true entries.
 
     With `size`, which must be at least their number, that many indices: false entries fill
     the rest. Without it, every index where shapes must be static, else only the true ones.
     """
-    if size is not None:
+    if size is not None and size < valid.size(0):
         return torch.sort((~valid).to(torch.uint8), stable=True)[1][:size]
-    if use_kernel(valid):
+    if size is not None or use_kernel(valid):
         return torch.arange(valid.size(0), device=valid.device)
     return torch.nonzero(valid)[:, 0]
 
@@ -43,8 +45,17 @@ def rows_for(count: Tensor) -> int:
     return max(1, (int(count) + step - 1) // step) * step
 
 
+def pick_rows(values: Tensor, rows: Tensor) -> Tensor:
+    """The `rows` that `valid_rows` gave. If those are all of them, they are in order."""
+    if use_kernel(rows) and rows.size(0) == values.size(0):
+        return values
+    return values.index_select(0, rows)
+
+
 def scatter_rows(values: Tensor, rows: Tensor, total: int) -> Tensor:
     """Undo `valid_rows`: `total` rows, zero except at `rows`."""
+    if use_kernel(rows) and rows.size(0) == total:
+        return values
     return values.new_zeros([total] + list(values.shape[1:])).index_copy(0, rows, values)
 
 

@@ -1,14 +1,17 @@
 """ROIAlign over a feature pyramid."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torchvision  # noqa: F401  (registers torch.ops.torchvision)
 from torch import Tensor
 
+from detlib.ops import roi_gather
 from detlib.ops.boxes import box_area
-from detlib.ops.dispatch import use_kernel
+from detlib.ops.dispatch import use_kernel, use_tuned
+from detlib.ops.pyramid import Notes, Pooling, gathers
 
 
 def roi_levels(boxes: Tensor, scales: list[float]) -> Tensor:
@@ -33,13 +36,19 @@ def roi_align(
     `valid` come out zero. Sampling is torchvision's with `aligned=False`. The result has the
     features' dtype; coordinates and the sums in both directions are float32.
     """
-    features, boxes = features[: len(scales)], boxes.detach().float()
+    boxes = boxes.detach().float()
     levels = torch.where(valid, roi_levels(boxes, scales), -1)
-    if use_kernel(boxes, "roi_align"):
+    # The gather needs as many taps in every bin, which a ratio of 0 does not give.
+    has_kernel = use_kernel(boxes, "roi_align")
+    if has_kernel or (use_tuned(boxes) and sampling_ratio > 0 and boxes.size(0) > 0):
+        if not torch.jit.is_scripting():
+            if gathers(features):
+                pooling = Pooling(boxes, images, levels, scales, size, sampling_ratio)
+                return _from_pyramid(features, pooling, has_kernel)
         return torch.ops.detlib.roi_align(
-            features, boxes, images, levels, scales, size, sampling_ratio
+            features[: len(scales)], boxes, images, levels, scales, size, sampling_ratio, has_kernel
         )
-    return _reference(features, boxes, images, levels, scales, size, sampling_ratio)
+    return _reference(features[: len(scales)], boxes, images, levels, scales, size, sampling_ratio)
 
 
 def _reference(
@@ -55,7 +64,7 @@ def _reference(
     pooled = features[0].new_zeros([boxes.size(0), features[0].size(1), size, size])
     for level, feature in enumerate(features):
         rows = torch.nonzero(levels == level)[:, 0]
-        if feature.is_cpu:  # torchvision wants channels first; row by row, that stays in cache
+        if feature.is_cpu:  # torchvision wants channels first. Row by row, that stays in cache.
             feature = feature.transpose(1, 2).contiguous().transpose(1, 2)
         part = torch.ops.torchvision.roi_align(
             feature.float(), rois[rows], scales[level], size, size, sampling_ratio, False
@@ -82,8 +91,8 @@ def _empty_pooled(
     return _channels_last(features[0], boxes.size(0), features[0].size(1), size, size)
 
 
-def _empty_gradients(grad: Tensor, shapes: list[int], *_: object) -> list[Tensor]:
-    return [_channels_last(grad, *shapes[i : i + 4]) for i in range(0, len(shapes), 4)]
+def _empty_gradients(grads: list[Tensor], shapes: list[int], *_: object) -> list[Tensor]:
+    return [_channels_last(grads[0], *shapes[i : i + 4]) for i in range(0, len(shapes), 4)]
 
 
 @torch.library.custom_op("detlib::roi_align", mutates_args=())
@@ -95,7 +104,11 @@ def _kernel(
     scales: list[float],
     size: int,
     sampling_ratio: int,
+    has_kernel: bool,
 ) -> Tensor:
+    if not has_kernel:
+        pooling = Pooling(boxes, images, levels, scales, size, sampling_ratio)
+        return roi_gather.forward(features, pooling)
     from detlib.ops.kernels import roi_align as kernels
 
     pooled = _empty_pooled(features, boxes, images, levels, scales, size)
@@ -105,32 +118,56 @@ def _kernel(
 
 @torch.library.custom_op("detlib::roi_align_backward", mutates_args=())
 def _backward_kernel(
-    grad: Tensor,
+    grads: list[Tensor],
     shapes: list[int],
-    boxes: Tensor,
-    images: Tensor,
-    levels: Tensor,
+    boxes: list[Tensor],
+    images: list[Tensor],
+    levels: list[Tensor],
     scales: list[float],
-    sampling_ratio: int,
+    sampling_ratios: list[int],
 ) -> list[Tensor]:
+    """The gradient of one pooling, or the sum of two."""
     from detlib.ops.kernels import roi_align as kernels
 
-    gradients = _empty_gradients(grad, shapes)
-    kernels.backward(gradients, grad, boxes, images, levels, scales, sampling_ratio)
+    gradients = _empty_gradients(grads, shapes)
+    poolings = list(zip(grads, boxes, images, levels, sampling_ratios, strict=True))
+    kernels.backward(gradients, poolings, scales)
     return gradients
 
 
+def _unpool(
+    shapes: Sequence[Sequence[int]], poolings: Sequence[Pooling], grads: Sequence[Tensor]
+) -> list[Tensor]:
+    boxes, images, levels, scales, _, ratios = map(list, zip(*poolings[:2], strict=True))
+    sides = [side for shape in shapes for side in shape]
+    totals = _backward_kernel(list(grads[:2]), sides, boxes, images, levels, scales[0], ratios)
+    if len(poolings) > 2:
+        torch._foreach_add_(totals, _unpool(shapes, poolings[2:], grads[2:]))
+    return totals
+
+
+@torch.jit.unused
+def _from_pyramid(features: Any, pooling: Pooling, has_kernel: bool) -> Tensor:
+    kind = _unpool if has_kernel else roi_gather.backward, tuple(pooling.scales)
+
+    def note(notes: Notes, grad: Tensor) -> None:
+        notes.poolings.setdefault(kind, []).append((pooling, grad))
+
+    maps = features[: len(pooling.scales)]
+    return features.read(lambda: _kernel(maps, *pooling, has_kernel), note)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    features, boxes, images, levels, ctx.scales, _, ctx.sampling_ratio = inputs
-    ctx.shapes = [side for feature in features for side in feature.shape]
-    ctx.save_for_backward(boxes, images, levels)
+    features, *tensors = inputs[:4]
+    *ctx.settings, ctx.has_kernel = inputs[4:]
+    ctx.shapes = [feature.shape for feature in features]
+    ctx.save_for_backward(*tensors)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    gradients = _backward_kernel(
-        grad, ctx.shapes, *ctx.saved_tensors, ctx.scales, ctx.sampling_ratio
-    )
-    return gradients, None, None, None, None, None, None
+    unpool = _unpool if ctx.has_kernel else roi_gather.backward
+    gradients = unpool(ctx.shapes, [Pooling(*ctx.saved_tensors, *ctx.settings)], [grad])
+    return gradients, None, None, None, None, None, None, None
 
 
 _kernel.register_fake(_empty_pooled)

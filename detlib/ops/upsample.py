@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from detlib.ops.dispatch import use_kernel
+from detlib.ops.dispatch import use_kernel, use_tuned
 
 
 def add_upsampled(x: Tensor, bias: Tensor | None, coarse: Tensor | None) -> Tensor:
@@ -14,8 +14,15 @@ def add_upsampled(x: Tensor, bias: Tensor | None, coarse: Tensor | None) -> Tens
 
     `F.interpolate` would write the enlarged map out first, and in float32 under CUDA autocast.
     """
-    if use_kernel(x, "add_upsampled"):
+    if bias is None and coarse is None:
+        return x
+    # The operator's backward pass is also the quicker one on a CPU.
+    if use_kernel(x, "add_upsampled") or (use_tuned(x) and x.is_cpu and x.requires_grad):
         return torch.ops.detlib.add_upsampled(x, bias, coarse)
+    return _reference(x, bias, coarse)
+
+
+def _reference(x: Tensor, bias: Tensor | None, coarse: Tensor | None) -> Tensor:
     if coarse is None:
         return x if bias is None else x + bias.to(x.dtype)[:, None, None]
     batch, channels, height, width = coarse.shape
@@ -35,10 +42,12 @@ def _empty(x: Tensor, *_: Tensor | None) -> Tensor:
 
 @torch.library.custom_op("detlib::add_upsampled", mutates_args=())
 def _kernel(x: Tensor, bias: Tensor | None, coarse: Tensor | None) -> Tensor:
-    from detlib.ops.kernels import pointwise
-
     if coarse is not None and x.shape[2:] != (2 * coarse.size(2), 2 * coarse.size(3)):
         raise ValueError(f"{list(x.shape)} is not twice the size of {list(coarse.shape)}")
+    if not use_kernel(x, "add_upsampled"):
+        return _reference(x, bias, coarse)
+    from detlib.ops.kernels import pointwise
+
     total = _empty(x)
     pointwise.add_upsampled(total, x, bias, coarse)
     return total

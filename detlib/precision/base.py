@@ -15,6 +15,7 @@ from detlib.precision.kept_buffers import KeptBuffers
 from detlib.precision.loss_scale import LossScale
 from detlib.precision.optimizers import create_momentum, guarded_step, parameters_of
 from detlib.precision.tf32 import using_tf32
+from detlib.utils.memory import keep_freed_memory
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -48,15 +49,19 @@ class Strategy:
     Gradients live in fixed buffers, which `step` clears, so a CUDA graph can write to them.
     """
 
-    name = "float32"  # set by `build`
+    name = "float32"  # `build` sets it.
     backend = "torch"
-    dtype = torch.float32  # what convolutions and linear layers compute in
+    dtype = torch.float32  # What convolutions and linear layers compute in.
     tf32 = True
-    capturable = True  # whether its steps may run inside a CUDA graph
+    capturable = True  # Whether its steps may run inside a CUDA graph.
+    compilable = True  # Whether MODEL.COMPILE can work with it.
+    trains = True
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.check()
+        if device.type == "cpu":
+            keep_freed_memory()
         self.scale = LossScale(device, dynamic=self.dtype == torch.float16)
         self._optimizer: Optimizer | None = None
         self._gradients: dict[Tensor, Tensor] = {}
@@ -69,6 +74,17 @@ class Strategy:
 
     def check(self) -> None:
         """Raise a DetlibError if the strategy cannot run on `self.device`."""
+
+    def check_trains(self) -> None:
+        if not self.trains:
+            raise DetlibError(
+                f"DTYPE {self.name} is for testing, predicting and exporting, and cannot train. "
+                "Train in another DTYPE, then run `detlib calibrate`."
+            )
+
+    def calibrating(self) -> contextlib.AbstractContextManager[None]:
+        """Run the prepared model on real inputs within, for a strategy that needs their ranges."""
+        return contextlib.nullcontext()
 
     def caveat(self) -> str:
         """Why it may be slow on `self.device`, for the log."""

@@ -10,7 +10,7 @@ import torch
 from detlib.errors import DetlibError, suggest
 from detlib.precision.base import Strategy
 from detlib.registry import Registry
-from detlib.utils.devices import resolve_device
+from detlib.utils.devices import cpu_has_bfloat16, resolve_device
 
 _ENTRY_POINTS = "detlib.precision"
 # These Turing cards report the same capability as those with tensor cores.
@@ -26,15 +26,16 @@ def register(name: str) -> Callable[[Subclass], Subclass]:
     return _STRATEGIES.register(name)
 
 
-def names() -> list[str]:
-    """Every strategy, with those that installed packages offer through entry points."""
-    return list(dict.fromkeys([*_STRATEGIES, *(e.name for e in entry_points(group=_ENTRY_POINTS))]))
+def names(training: bool = False) -> list[str]:
+    """Every strategy, or those for `training`, with any that installed packages offer."""
+    found = dict.fromkeys([*_STRATEGIES, *(e.name for e in entry_points(group=_ENTRY_POINTS))])
+    return [x for x in found if not training or x not in _STRATEGIES or _STRATEGIES[x].trains]
 
 
 def default_name(device: torch.device) -> str:
     """What `auto` means for a new run. GPUs before capability 8 only emulate bfloat16."""
     if device.type != "cuda":
-        return "float32"
+        return "bfloat16" if device.type == "cpu" and cpu_has_bfloat16() else "float32"
     capability = torch.cuda.get_device_capability(device)
     if capability >= (8, 0):
         return "bfloat16"

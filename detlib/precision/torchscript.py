@@ -18,6 +18,8 @@ class TorchScript(Strategy):
     A model may define `adapt_scripted(scripted)` to put Python conveniences back around it.
     """
 
+    compilable = False
+
     def check(self) -> None:
         torchscript.require()
 

@@ -13,6 +13,7 @@ from detlib.errors import DetlibError, shortened
 FORMAT_VERSION = 2
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
+_Finite = Annotated[float, msgspec.Meta(gt=-1e30, lt=1e30)]
 
 
 class _Precision(TypedDict, total=False):
@@ -20,6 +21,7 @@ class _Precision(TypedDict, total=False):
     skipped_steps: Count
     loss_scale: Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
     clean_steps: Count
+    ranges: dict[str, dict[str, tuple[_Finite, _Finite]]]
 
 
 class _Validation(TypedDict, total=False):

@@ -30,21 +30,28 @@ def rle_counts(counts: Any) -> NDArray[np.int64]:
     return runs
 
 
-def encode_patch(
-    patch: NDArray[np.bool_], left: int, top: int, size: tuple[int, int]
-) -> dict[str, Any]:
-    """The compressed RLE of an image of `size` (width, height) that is empty but for `patch`."""
+def encode_runs(
+    masks: Any, starts: Any, ends: Any, count: int, size: tuple[int, int]
+) -> list[dict[str, Any]]:
+    """The compressed RLEs of `count` images of `size` (width, height), from their sorted runs.
+
+    `starts` and `ends` count the pixels column by column.
+    """
     width, height = size
-    framed = np.zeros((patch.shape[1], patch.shape[0] + 2), bool)
-    framed[:, 1:-1] = patch.T
-    column, row = np.divmod(np.flatnonzero(framed[:, 1:] != framed[:, :-1]), patch.shape[0] + 1)
-    changes = (column + left) * height + row + top
-    if patch.shape[0] == height:  # a run that ends one column and starts the next is one run
-        changes, repeats = np.unique(changes, return_counts=True)
-        changes = changes[repeats == 1]
-    counts = np.diff(changes[changes < height * width], prepend=0, append=height * width)
-    rle = coco_mask.frPyObjects({"size": [height, width], "counts": counts.tolist()}, height, width)
-    return {"size": [height, width], "counts": rle["counts"].decode()}
+    changes, owners = np.stack([starts, ends], 1).ravel(), masks.repeat(2)
+    kept = changes < height * width
+    # A run that ends where the next one starts is one run with it.
+    touching = 2 * np.flatnonzero((ends[:-1] == starts[1:]) & (masks[:-1] == masks[1:])) + 1
+    kept[touching] = kept[touching + 1] = False
+    changes, owners = changes[kept], owners[kept]
+    lasts = np.searchsorted(owners, np.arange(count), "right")
+    changes = np.insert(changes, lasts, height * width)
+    lasts += np.arange(1, count + 1)
+    lengths = np.diff(changes, prepend=0)
+    lengths[lasts[:-1]] = changes[lasts[:-1]]
+    plain = [{"size": [height, width], "counts": x} for x in np.split(lengths, lasts)[:-1]]
+    rles = coco_mask.frPyObjects(plain, height, width) if count else []
+    return [{"size": [height, width], "counts": rle["counts"].decode()} for rle in rles]
 
 
 def masks_by_value(ids: NDArray[Any]) -> dict[int, dict[str, Any]]:

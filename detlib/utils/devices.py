@@ -160,3 +160,19 @@ def fetch_later(value: Any, device: torch.device) -> Callable[[], Any]:
         return copied
 
     return wait
+
+
+def cpu_has_bfloat16() -> bool:
+    """Whether the processor multiplies in bfloat16 itself. Others emulate it, and slowly."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+@functools.cache
+def onednn_dtypes() -> tuple[torch.dtype, ...]:
+    """Those in which oneDNN fuses convolutions here; none on a processor that is not x86."""
+    if not torch.backends.mkldnn.is_available():
+        return ()
+    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return ()
+    has_bfloat16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return (torch.float32, torch.bfloat16) if has_bfloat16 else (torch.float32,)

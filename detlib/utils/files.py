@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from detlib.errors import DetlibError
 
+LOG_FORMAT = "%(asctime)s %(name)s %(levelname)s: %(message)s"
 PathLike = str | os.PathLike[str]
 
 

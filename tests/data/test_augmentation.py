@@ -12,6 +12,7 @@ from detlib import engine
 from detlib.config import DatasetCatalog
 from detlib.data import COCODataset, make_data_loader
 from detlib.data.augmentation import augment
+from detlib.data.transforms import Transform
 from detlib.errors import DetlibError
 from detlib.formats.images import to_tensor
 
@@ -112,3 +113,14 @@ def test_a_datasets_own_randomness_follows_the_seed(cfg, shapes, monkeypatch):
 def test_an_augmentation_that_would_spoil_the_labels_is_refused(cfg, transform, message):
     with pytest.raises(DetlibError, match=message):
         engine.train(cfg, augment=transform)
+
+
+def test_a_batch_shares_a_range_of_zoom_and_each_zoom_is_as_likely_as_ever():
+    transform = Transform((100,), 999, zoom=(0.6, 1.5))
+    batches = [transform.seeds_of_like_zoom(first * 1000, 4) for first in range(1500)]
+    zooms = np.array([[transform._draw_scale(random.Random(x))[1] for x in b] for b in batches])
+    bounds = np.array([transform.room_for(seeds[0])[1] for seeds in batches])
+    assert (zooms.clip(max=1) <= bounds[:, None]).all()
+    assert (zooms.clip(max=1) ** 2).sum() / (4 * bounds**2).sum() > 0.9
+    wanted = 0.6 * 2.5 ** np.array([0.1, 0.3, 0.5, 0.9])
+    assert np.quantile(zooms, [0.1, 0.3, 0.5, 0.9]) == pytest.approx(wanted, rel=0.03)

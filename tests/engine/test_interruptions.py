@@ -22,7 +22,7 @@ from detlib.errors import DetlibError, Interrupted
 from helpers import assert_identical, changed, logged_rows, run, saved, tiny_arguments, train
 
 _SERVER = multiprocessing.get_context("forkserver")  # a restart need not import torch again
-_SERVER.set_forkserver_preload(["detlib.cli.commands", "torch._dynamo"])
+_SERVER.set_forkserver_preload(["detlib.engine", "torch._dynamo"])
 
 
 def command(shapes, folder, values=None):

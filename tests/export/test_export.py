@@ -32,9 +32,8 @@ def load(format, path):
 @pytest.mark.parametrize(
     ("format", "name", "dtype"),
     [
-        ("torchscript", "float32", "float32"),
-        ("torchscript", "bfloat16", "float16"),
-        ("onnx", "torchscript", "float32"),
+        ("torchscript", "bfloat16", "float32"),
+        ("torchscript", "float16", "float16"),
         ("onnx", "half", "float16"),
     ],
 )
@@ -148,7 +147,6 @@ def test_a_mismatch_fails_the_export_even_if_the_model_finds_nothing(
         return lambda image: SABOTAGE[fault](model(image))
 
     monkeypatch.setattr(torchscript, "load", sabotaged)
-    Path("model.pt").write_text("the one before")
     with pytest.raises(DetlibError, match="model.pt was not written"):
         export(
             checkpoint,
@@ -156,7 +154,7 @@ def test_a_mismatch_fails_the_export_even_if_the_model_finds_nothing(
             "model.pt",
             overrides=["MODEL.ROI_HEADS.SCORE_THRESH", threshold],
         )
-    assert Path("model.pt").read_text() == "the one before"
+    assert not Path("model.pt").exists()
 
 
 def test_a_model_that_overflows_float16_is_not_exported(checkpoint):

@@ -82,7 +82,7 @@ def test_replayed_inference_equals_eager(cfg, graphs):
         torch.testing.assert_close(result, eager(batch), **TOLERANCE)
 
 
-@pytest.mark.parametrize("dtype", precision.names())
+@pytest.mark.parametrize("dtype", precision.names(training=True))
 def test_the_count_read_is_the_only_host_sync(cfg, monkeypatch, dtype):
     cfg = changed(cfg, {"MODEL.CUDA_GRAPHS": False})
     if DEVICE.type == "cpu":

@@ -86,7 +86,7 @@ PARTS = [
 OWN = {f"MODEL.{part}": "own" for part in PARTS}
 
 
-@pytest.mark.parametrize("name", precision.names())
+@pytest.mark.parametrize("name", precision.names(training=True))
 def test_own_parts_train_under_every_strategy(cfg, name):
     engine.train(changed(cfg, OWN | {"DTYPE": name, "SOLVER.MAX_ITER": 14}))
     rows = logged_rows(cfg.OUTPUT_DIR)

@@ -37,7 +37,7 @@ def own(cfg, kind, shapes, tmp_path):
     return changed(cfg, values | {"MODEL.MASK_ON": False})
 
 
-@pytest.mark.parametrize("name", precision.names())
+@pytest.mark.parametrize("name", precision.names(training=True))
 def test_it_trains_validates_and_predicts_under_every_strategy(own, kind, name, shapes):
     values = {
         "DTYPE": name,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from detlib import ops
-from detlib.ops import conv, dispatch, first_use
+from detlib.ops import convolution, dispatch, first_use
 
 from helpers import DEVICE, ROOT, assert_identical, needs_gpu
 from simulated_graphs import stand_in_for_kernels
@@ -19,7 +19,7 @@ def test_the_real_kernels_pass():
 
 def test_every_op_with_a_kernel_has_a_probe():
     sources = "".join(file.read_text() for file in (ROOT / "detlib" / "ops").glob("*.py"))
-    named = {part.split('"')[1] for part in sources.split("if use_kernel(")[1:] if '"' in part[:25]}
+    named = set(re.findall(r'use_kernel\(\w+, "(\w+)"', sources)) - {"tuned"}
     assert named == first_use.PROBES.keys()
 
 
@@ -85,10 +85,10 @@ def test_a_convolution_that_cudnn_cannot_fuse_runs_unfused(monkeypatch, caplog):
         raise RuntimeError("GET was unable to find an engine to execute this computation")
 
     monkeypatch.setattr(torch, "cudnn_convolution_relu", no_engine)
-    monkeypatch.setattr(conv, "_without_engine", set())
+    monkeypatch.setattr(convolution, "_without_engine", set())
     for channels in (3, 8, 8, 16):
         x, weight = torch.ones(1, channels, 2, 2), torch.ones(8, channels, 1, 1)
-        output = conv._cudnn(x, weight, -torch.arange(8.0), None, 1, 0, 1, 1)
+        output = convolution._cudnn(x, weight, -torch.arange(8.0), None, 1, 0, 1, 1)
         assert_identical(output[0, :, 0, 0], (channels - torch.arange(8.0)).relu())
     assert calls == [8, 16]  # A stem never asks, and no kind of layer asks twice.
     assert len(caplog.messages) == 1

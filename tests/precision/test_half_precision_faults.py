@@ -16,7 +16,7 @@ from helpers import DEVICE, assert_identical, changed, logged_rows, random_boxes
 from parity_cases import Case, pair_up
 
 HALVES = [torch.float16, torch.bfloat16]
-every_strategy = pytest.mark.parametrize("name", precision.names())
+every_strategy = pytest.mark.parametrize("name", precision.names(training=True))
 
 
 @pytest.mark.parametrize("dtype", HALVES)

@@ -29,7 +29,7 @@ from helpers import (
 )
 from parity_cases import Case
 
-NAMES = precision.names()
+NAMES = precision.names(training=True)
 OBSERVED = dict.fromkeys(NAMES, "float16") | {"bfloat16": "bfloat16"}
 OBSERVED |= dict.fromkeys(["float32", "float32_ieee", "torchscript"], "float32")
 
@@ -89,7 +89,9 @@ def test_what_auto_means(monkeypatch, capability, card, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: card)
     assert precision.default_name(torch.device("cuda")) == expected
-    assert precision.build("auto", "cpu").name == "float32"
+    for has_it, name in ((True, "bfloat16"), (False, "float32")):
+        monkeypatch.setattr(registry, "cpu_has_bfloat16", lambda has_it=has_it: has_it)
+        assert precision.build("auto", "cpu").name == name
     if capability < (8, 0):
         with pytest.raises(DetlibError, match=f"{card} is older"):
             registry._STRATEGIES["bfloat16"](torch.device("cuda"))

@@ -14,7 +14,7 @@ from detlib.structures import (
     paste_masks,
     to_image_list,
 )
-from detlib.structures.rle import encode_patch, rle_counts
+from detlib.structures.rle import encode_runs, rle_counts
 
 from helpers import assert_identical, random_boxes
 
@@ -46,11 +46,14 @@ def test_holes_survive_resizing_and_flipping():
     [(0, 0, 9, 7), (2, 0, 7, 7), (3, 2, 4, 3), (5, 4, 4, 3), (9, 7, 0, 0)],
 )
 @pytest.mark.parametrize("density", [0, 0.6, 1])
-def test_encoding_a_patch_equals_encoding_the_whole_image(left, top, width, height, density):
+def test_encoding_runs_equals_encoding_the_whole_image(left, top, width, height, density):
     patch = np.random.default_rng(1).random((height, width)) < density
     image = np.zeros((7, 9), bool)
     image[top : top + height, left : left + width] = patch
-    assert encode_patch(patch, left, top, (9, 7))["counts"] == encoded(image)["counts"].decode()
+    pixels = np.flatnonzero(image.T)
+    masks, starts = np.repeat([0, 2], len(pixels)), np.tile(pixels, 2)
+    counts = [rle["counts"].encode() for rle in encode_runs(masks, starts, starts + 1, 3, (9, 7))]
+    assert counts == [encoded(x)["counts"] for x in (image, image & False, image)]
 
 
 def test_pasted_and_encoded_masks_agree_even_outside_the_image():
@@ -106,3 +109,18 @@ def test_encoding_masks_of_a_huge_image_takes_little_memory():
         tracemalloc.stop()
     assert max(peak, *(event.cpu_memory_usage for event in profile.events())) < 8000 * 4000 / 4
     assert coco_mask.area(masks).sum() == pytest.approx(detections.area().sum().item(), rel=0.05)
+
+
+def test_masks_are_pasted_as_bilinear_resizing_would():
+    boxes = BoxList(
+        [[10, 20, 37, 47], [-30, -9, 60.5, 99], [70, 5, 70, 5], [90, 0, 99, 9]], (80, 60)
+    )
+    boxes.add_field("mask", masks := torch.rand(4, 1, 28, 28))
+    expected = torch.zeros(4, 300, 300, dtype=torch.bool)
+    for canvas, mask, box in zip(expected, masks, boxes.bbox, strict=True):
+        centre, half = (box[2:] + box[:2]) / 2, (box[2:] - box[:2]) / 2 * (30 / 28)
+        x1, y1, x2, y2 = (torch.cat([centre - half, centre + half]).int() + 100).tolist()
+        padded, sides = torch.nn.functional.pad(mask, [1] * 4), (y2 - y1 + 1, x2 - x1 + 1)
+        resized = torch.nn.functional.interpolate(padded[None], sides, mode="bilinear")
+        canvas[y1 : y2 + 1, x1 : x2 + 1] = resized[0, 0] > 0.5
+    assert paste_masks(boxes).equal(expected[:, 100:160, 100:180])

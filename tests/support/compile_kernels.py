@@ -48,13 +48,22 @@ def call_every_op():
         (torch.float32, 14, 2),
     ):
         feature = torch.ones(2, 256, 8, 8, dtype=dtype, requires_grad=True)
-        pooled = ops.roi_align([feature], boxes[0], labels[0], valid[0], [0.25], size, ratio)
-        pooled.sum().backward()
+        pyramid, rois = ops.share_gradient([feature]), (boxes[0], labels[0], valid[0], [0.25])
+        pooled = ops.roi_align(pyramid, *rois, size, ratio).sum()
+        if size == 7:  # The box head and the mask head share one launch.
+            pooled = pooled + ops.roi_align(pyramid, *rois, 14, ratio).sum()
+        pooled.backward()
+        pixels, affine = torch.ones(2, 3, 8, 8).byte(), torch.ones(2, 3, 1, 1)
+        ops.normalise(pixels, labels[:, :2], *affine, size == 7, [32, 32], dtype)
         bias = torch.ones(256, requires_grad=True)
         ops.add_upsampled(
-            feature, bias, ops.add_upsampled(ops.max_pool(feature.detach()), bias, None)
+            feature,
+            bias,
+            ops.add_upsampled(ops.max_pool(feature.detach(), bias.detach()), bias, None),
         )
-        torch.ops.detlib.relu_and_bias_backward(feature.detach(), feature.detach())
+        plain = feature.detach()
+        torch.ops.detlib.relu_and_bias_backward(plain, plain, None, True)
+        torch.ops.detlib.relu_and_bias_backward(plain, plain, plain, False)
         ops.focal_loss(
             feature.flatten(2)[..., :40], torch.ones(2, 256).long(), 0.25, 2.0
         ).backward()

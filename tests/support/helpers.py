@@ -22,6 +22,7 @@ needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 
 TINY = {
     "MODEL.DEVICE": "cpu",
+    "DTYPE": "float32",
     "MODEL.RESNETS.STEM_OUT_CHANNELS": 8,
     "MODEL.RESNETS.WIDTH_PER_GROUP": 8,
     "MODEL.RESNETS.RES2_OUT_CHANNELS": 8,

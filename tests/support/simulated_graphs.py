@@ -167,23 +167,32 @@ def stand_in_for_kernels(monkeypatch):
             pooling._reference(features, boxes, images, levels, scales, pooled.size(2), ratio)
         )
 
-    def unpool(gradients, grad, boxes, images, levels, scales, ratio):
-        rois = torch.cat([images[:, None].float(), boxes], 1)
+    def unpool(gradients, poolings, scales):
         for level, gradient in enumerate(gradients):
-            rows, size = levels == level, grad.size(2)
-            arguments = rois[rows], scales[level], size, size, *gradient.shape, ratio, False
-            gradient.copy_(
-                torch.ops.torchvision._roi_align_backward(grad[rows].float(), *arguments)
-            )
+            gradient.zero_()
+            for grad, boxes, images, levels, ratio in poolings:
+                rois = torch.cat([images[:, None].float(), boxes], 1)
+                rows, size = levels == level, grad.size(2)
+                arguments = rois[rows], scales[level], size, size, *gradient.shape, ratio, False
+                gradient += torch.ops.torchvision._roi_align_backward(
+                    grad[rows].float(), *arguments
+                )
+
+    def relu_backward(passed, grad, output, other, _):
+        passed.copy_((grad if other is None else grad + other) * (output > 0))
+        return passed.float().sum((0, 2, 3))
+
+    def by_reference(op, *more):
+        def run(output, *inputs):
+            with ops.force_kernels(False):
+                output.copy_(op(*inputs, *(get(output) for get in more)))
+
+        return run
 
     def scale(folded, shift, weight, *norm):
         factor, offset = norm_affine(list(norm))
         folded.copy_(weight * factor[:, None, None, None])
         shift.copy_(offset)
-
-    def add(total, *terms):
-        with ops.force_kernels(False):
-            total.copy_(ops.add_upsampled(*terms))
 
     def match(boxes, objects, valid, *rest):
         rows = zip(boxes, objects, valid, strict=True)
@@ -195,15 +204,11 @@ def stand_in_for_kernels(monkeypatch):
     monkeypatch.setattr(roi_align, "forward", pool)
     monkeypatch.setattr(roi_align, "backward", unpool)
     monkeypatch.setattr(fold, "run", scale)
-    monkeypatch.setattr(pointwise, "add_upsampled", add)
-    monkeypatch.setattr(
-        pointwise, "max_pool", lambda out, x: out.copy_(torch.max_pool2d(x, 3, 2, 1))
-    )
-    monkeypatch.setattr(
-        pointwise,
-        "relu_backward",
-        lambda out, grad, y: out.copy_(grad * (y > 0)).float().sum((0, 2, 3)),
-    )
+    monkeypatch.setattr(pointwise, "add_upsampled", by_reference(ops.add_upsampled))
+    monkeypatch.setattr(pointwise, "max_pool", by_reference(ops.max_pool))
+    normalise = by_reference(ops.normalise, lambda x: list(x.shape[2:]), lambda x: x.dtype)
+    monkeypatch.setattr(pointwise, "normalise", normalise)
+    monkeypatch.setattr(pointwise, "relu_backward", relu_backward)
 
 
 @contextlib.contextmanager

@@ -70,7 +70,9 @@ def tests(setup: Setup) -> Result:
 
 
 def strategies(setup: Setup) -> Result:
-    return _compare_all(setup, {name: (STOCK, {"DTYPE": name}) for name in precision.names()})
+    return _compare_all(
+        setup, {name: (STOCK, {"DTYPE": name}) for name in precision.names(training=True)}
+    )
 
 
 def families(setup: Setup) -> Result:

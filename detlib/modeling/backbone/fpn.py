@@ -80,8 +80,7 @@ class FPN(Fusing, nn.ModuleDict):
                 if name.startswith(prefix):
                     x = maps[len(results)]
                     if self.fused:
-                        weight, bias = block.folded(None, x.dtype)  # type: ignore[operator]
-                        results.append((block(x, weight), bias))
+                        results.append(block.leaving_bias(x))  # type: ignore[operator]
                     else:
                         results.append((block(x), None))
         return results

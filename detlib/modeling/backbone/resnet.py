@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -12,6 +13,7 @@ from detlib.modeling.backbone.deformable import DFConv2d
 from detlib.modeling.fusion import Fusing, is_untouched
 from detlib.modeling.layers import Conv2d, FrozenBatchNorm2d, initialise
 from detlib.modeling.norms import MakeNorm, backbone_norm_maker, group_norm_maker
+from detlib.ops.dispatch import use_kernel
 
 
 def _conv(
@@ -48,7 +50,10 @@ class Stem(Fusing):
     def forward(self, x: Tensor) -> Tensor:
         if self.fused:
             weight, bias = self.conv1.folded(self.bn1.statistics(), x.dtype)
-            return ops.max_pool(self.conv1(x, weight, bias, relu=True))
+            if not use_kernel(x):
+                return ops.max_pool(self.conv1(x, weight, bias, relu=True))
+            # cuDNN fuses nothing on three channels, and the pooled map is a quarter of the size.
+            return ops.max_pool(self.conv1(x, weight), bias)
         else:
             return ops.max_pool(F.relu(self.bn1(self.conv1(x))))
 
@@ -93,7 +98,8 @@ class Bottleneck(Fusing):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.fused:
-            return self._fused_forward(x)
+            y, weight, bias, shortcut = self.up_to_last_conv(x, x)
+            return self.conv3(y, weight, bias, shortcut, relu=True)
         else:
             y = F.relu(self.bn1(self.conv1(x)))
             y = F.relu(self.bn2(self.conv2(y)))
@@ -101,8 +107,13 @@ class Bottleneck(Fusing):
                 x = self.downsample(x)
             return F.relu(self.bn3(self.conv3(y)) + x)
 
-    def _fused_forward(self, x: Tensor) -> Tensor:
-        """Each norm is folded into its convolution, which also adds and applies the ReLU."""
+    def up_to_last_conv(
+        self, x: Tensor, shortcut: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+        """The arguments of `conv3`. Each norm is folded into its convolution.
+
+        `x` and `shortcut` hold the same values.
+        """
         weight, bias = self.conv1.folded(self.bn1.statistics(), x.dtype)
         y = self.conv1(x, weight, bias, relu=True)
         weight, bias = self.conv2.folded(self.bn2.statistics(), x.dtype)
@@ -111,11 +122,36 @@ class Bottleneck(Fusing):
         if self.downsample is not None:
             # cuDNN would take a pass of its own for the shortcut's bias, so conv3 adds it.
             weight, shift = self.downsample[0].folded(self.downsample[1].statistics(), x.dtype)
-            x = self.downsample[0](x, weight)
+            shortcut = self.downsample[0](shortcut, weight)
         weight, bias = self.conv3.folded(self.bn3.statistics(), x.dtype)
         if bias is not None and shift is not None:
             bias = bias + shift
-        return self.conv3(y, weight, bias, x, relu=True)
+        return y, weight, bias, shortcut
+
+
+class Stage(nn.Sequential):
+    """Blocks in a row. In training, each hands its output on twice; see `ops.conv_relu_twice`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            if self.training and self._is_plain():
+                return self._handing_on_twice(x)
+        for block in self:
+            x = block(x)
+        return x
+
+    @torch.jit.unused
+    def _is_plain(self) -> bool:
+        return len(self) > 1 and all(is_untouched(x, Bottleneck) and x.fused for x in self)
+
+    @torch.jit.unused
+    def _handing_on_twice(self, x: Tensor) -> Tensor:
+        shortcut = x
+        blocks: list[Any] = list(self)
+        for block in blocks[:-1]:
+            y, weight, bias, residual = block.up_to_last_conv(x, shortcut)
+            x, shortcut = ops.conv_relu_twice(y, weight, bias, residual, block.conv3.layout)
+        return blocks[-1].conv3(*blocks[-1].up_to_last_conv(x, shortcut), relu=True)
 
 
 def build_stage(
@@ -131,7 +167,7 @@ def build_stage(
         "modulated": resnets.WITH_MODULATED_DCN,
         "deformable_groups": resnets.DEFORMABLE_GROUPS,
     }
-    layers = nn.Sequential()
+    layers = Stage()
     for _ in range(blocks):
         block = Bottleneck(
             (inputs, width, outputs),

@@ -39,6 +39,7 @@ class AnchorGenerator(Float32Buffers):
     """With one stride, all `sizes` share its level; with several, each has an entry of `sizes`."""
 
     cells: Tensor
+    steps: Tensor
 
     def __init__(
         self, sizes: Sequence[Any], ratios: Sequence[float], strides: Sequence[int]
@@ -60,15 +61,18 @@ class AnchorGenerator(Float32Buffers):
         self.per_cell = len(cells[0])
         self.cell_anchors = _SavedAnchors(cells)
         self.register_buffer("cells", torch.stack(cells), persistent=False)
+        # For each level, how a box moves with a step to the right, and with a step down.
+        steps = torch.eye(2).repeat(1, 2)[:, None] * torch.tensor(self.strides)[:, None]
+        self.register_buffer("steps", steps, persistent=False)
 
     def forward(self, features: list[Tensor]) -> list[Tensor]:
-        """[H * W * A, 4] for each level."""
-        anchors = []
-        for level, feature in enumerate(features):
-            stride, height, width = self.strides[level], feature.size(2), feature.size(3)
-            x = torch.arange(0, width * stride, stride, device=feature.device)
-            y = torch.arange(0, height * stride, stride, device=feature.device)
-            x, y = x[None].expand(height, width), y[:, None].expand(height, width)
-            shifts = torch.stack([x, y, x, y], 2)[:, :, None]
-            anchors.append((shifts + self.cells[level]).view(-1, 4))
-        return anchors
+        """[H * W * A, 4] for each level. The first is the finest."""
+        # All levels take their rows and columns from two tables, which saves launches.
+        longest = features[0].size(2) + features[0].size(3)
+        counts = torch.arange(longest, device=self.cells.device)[:, None, None]
+        across = torch.addcmul(self.cells[:, None], counts, self.steps[0, :, None, None])
+        down = counts * self.steps[1, :, None, None]
+        return [
+            (down[level, : x.size(2), None] + across[level, : x.size(3)]).view(-1, 4)
+            for level, x in enumerate(features)
+        ]

@@ -37,8 +37,8 @@ class RetinaNetLayers(Fusing):
         for feature in features:
             x = self.cls_tower(feature)
             if self.fused:  # torch is slow to add a bias, and this is the largest tensor.
-                weight, bias = self.cls_logits.folded(None, x.dtype)
-                logits.append(ops.add_upsampled(self.cls_logits(x, weight), bias, None))
+                x, bias = self.cls_logits.leaving_bias(x)
+                logits.append(ops.add_upsampled(x, bias, None))
             else:
                 logits.append(self.cls_logits(x))
             deltas.append(self.bbox_pred(self.bbox_tower(feature)))

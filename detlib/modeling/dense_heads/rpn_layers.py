@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from detlib.config import Config
 from detlib.modeling.fusion import Fusing, is_untouched
-from detlib.modeling.layers import Conv2d, initialise
+from detlib.modeling.layers import Conv2d, from_weights, initialise
 from detlib.modeling.registry import RPN_HEADS
 
 
@@ -50,6 +50,11 @@ class RPNHead(Fusing):
 
     def _outputs(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Both 1x1 layers as one matrix, padded for tensor cores, to read the hidden map once."""
+        if not torch.jit.is_scripting():
+            return from_weights(self, [self.cls_logits, self.bbox_pred], None, self._join, dtype)
+        return self._join(dtype)
+
+    def _join(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         logit_bias, delta_bias = self.cls_logits.bias, self.bbox_pred.bias
         assert logit_bias is not None
         assert delta_bias is not None

@@ -9,6 +9,7 @@ from detlib.config import Config
 from detlib.modeling.detectors.boxlist_calls import ScriptedForward, call_with_boxlists
 from detlib.modeling.fusion import defines_after
 from detlib.modeling.normalizer import Normalizer
+from detlib.modeling.quantisation import quantise
 from detlib.modeling.selection import Candidates
 from detlib.structures import Detections, Images, Targets
 
@@ -69,6 +70,15 @@ class Detector(nn.Module):
     @torch.jit.unused
     def _call_with_boxlists(self, images: Any, targets: Any) -> Any:
         return call_with_boxlists(self, images, targets)
+
+    def quantise(self) -> dict[str, Any]:
+        """For a strategy that runs in 8 bits: the layers that will, each with its `ranges`."""
+        return quantise(self)
+
+    def dense_parts(self) -> list[str]:
+        """The modules for `MODEL.COMPILE`: those whose work depends only on the image's size."""
+        present = dict(self.named_modules())
+        return [name for name in ("backbone", "rpn.head") if name in present]
 
     def adapt_scripted(self, scripted: nn.Module) -> None:
         """Give the scripted copy of this model its config, and let it be called with BoxLists."""

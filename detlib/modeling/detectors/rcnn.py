@@ -55,6 +55,8 @@ class GeneralizedRCNN(Detector):
     @torch.jit.export
     def sample(self, images: Images, targets: Targets) -> Sampled:
         features, sizes = self.features(images), images.sizes
+        if not torch.jit.is_scripting():
+            features = ops.share_gradient(features)
         outputs = self.rpn(features)
         samples = self.roi_heads.box.sample(self.rpn.propose(outputs, sizes), targets)
         instances, most = self.roi_heads.count_instances(samples, targets), 0

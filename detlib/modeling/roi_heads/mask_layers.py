@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from detlib import ops
 from detlib.config import Config
 from detlib.modeling.fusion import Fusing, is_untouched
-from detlib.modeling.layers import Conv2d, initialise
+from detlib.modeling.layers import Conv2d, from_weights, initialise
 from detlib.modeling.norms import group_norm_maker
 from detlib.modeling.registry import ROI_MASK_FEATURE_EXTRACTORS, ROI_MASK_PREDICTOR
 from detlib.modeling.roi_heads.box_layers import Res5Extractor
@@ -59,16 +59,28 @@ class MaskPredictor(Fusing):
 
     def forward_class(self, x: Tensor, labels: Tensor) -> Tensor:
         count, _, height, width = x.shape
-        up_bias, class_bias = self.conv5_mask.bias, self.mask_fcn_logits.bias
-        assert up_bias is not None
-        assert class_bias is not None
-        # The deconvolution's taps do not overlap, so it is a 1x1 convolution to four times the
-        # channels, which fuses with its ReLU. Only the logits are put in image order.
-        taps = self.conv5_mask.weight.permute(2, 3, 1, 0).flatten(0, 2)[:, :, None, None]
-        hidden = ops.conv_relu(x, taps.to(x.dtype), up_bias.repeat(4).to(x.dtype), None, 1, 0, 1, 1)
-        hidden = hidden.permute(0, 2, 3, 1).reshape(count, height * width * 4, up_bias.size(0))
-        weight = self.mask_fcn_logits.weight.flatten(1).index_select(0, labels).to(x.dtype)
-        logits = torch.bmm(weight[:, None], hidden.transpose(1, 2)).float()
+        taps, up_bias, weight, class_bias = self._prepared(x.dtype)
+        hidden = ops.conv_relu(x, taps, up_bias, None, 1, 0, 1, 1)
+        hidden = hidden.permute(0, 2, 3, 1).reshape(count, height * width * 4, weight.size(1))
+        # In this order, the gradient of `hidden` comes out as `hidden` lies, and needs no copy.
+        logits = torch.bmm(hidden, weight.index_select(0, labels).to(x.dtype)[:, :, None]).float()
         logits = logits + class_bias.index_select(0, labels)[:, None, None]
         logits = logits.view(count, height, width, 2, 2).transpose(2, 3)
         return logits.reshape(count, height * 2, width * 2)
+
+    def _prepared(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        if not torch.jit.is_scripting():
+            layers = [self.conv5_mask, self.mask_fcn_logits]
+            return from_weights(self, layers, None, self._prepare, dtype)
+        return self._prepare(dtype)
+
+    def _prepare(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The deconvolution's taps do not overlap, so it is a 1x1 convolution to four times the
+        channels, which fuses with its ReLU. Only the logits are then put in image order.
+        """
+        up_bias, class_bias = self.conv5_mask.bias, self.mask_fcn_logits.bias
+        assert up_bias is not None
+        assert class_bias is not None
+        taps = self.conv5_mask.weight.permute(2, 3, 1, 0).flatten(0, 2)[:, :, None, None]
+        weight = self.mask_fcn_logits.weight.flatten(1)
+        return taps.to(dtype), up_bias.repeat(4).to(dtype), weight, class_bias

@@ -58,7 +58,7 @@ def _forward(
 ) -> None:
     roi = tl.program_id(0).to(tl.int64)
     own_level = tl.load(levels + roi)
-    if tl.maximum(own_level, 0) == level:  # the first level also zeroes the padding
+    if tl.maximum(own_level, 0) == level:  # The first level also zeroes the padding.
         bins = tl.program_id(1) * BINS + tl.arange(0, BINS)[:, None]
         channel = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[None, :]
         mask = (bins < SIZE * SIZE) & (channel < CHANNELS)
@@ -101,18 +101,11 @@ def _touches(
     return (start <= tile_start + TILE) & (tl.maximum(last * scale, start + 1) >= tile_start - 1)
 
 
-@triton.jit(do_not_specialize=["level", "num_levels", "height", "width"])
-def _backward(
-    gradient: tl.tensor,
-    grad: tl.tensor,
-    sorted_boxes: tl.tensor,
-    order: tl.tensor,
-    starts: tl.tensor,
-    level: int,
-    num_levels: int,
-    scale: float,
-    height: int,
-    width: int,
+@triton.jit
+def _add_boxes(
+    total: tl.tensor,
+    pooling: tl.tuple,
+    tile: tl.tuple,
     CHANNELS: tl.constexpr,
     SIZE: tl.constexpr,
     RATIO: tl.constexpr,
@@ -120,17 +113,13 @@ def _backward(
     TILE: tl.constexpr,
     BINS: tl.constexpr,
     SCAN: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    tiles_across = tl.cdiv(width, TILE)
-    top, left = tl.program_id(0) // tiles_across * TILE, tl.program_id(0) % tiles_across * TILE
-    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    image = tl.program_id(2).to(tl.int64)
+) -> tl.tensor:
+    """`total`, plus what the boxes of one pooling give to this tile."""
+    grad, sorted_boxes, order, starts = pooling
+    top, left, channel, group, scale, height, width = tile
     rows, columns = top + tl.arange(0, TILE), left + tl.arange(0, TILE)
-
-    total = tl.zeros([TILE * TILE, BLOCK], tl.float32)
-    start = tl.load(starts + image * num_levels + level)
-    end = tl.load(starts + image * num_levels + level + 1)
+    start = tl.load(starts + group)
+    end = tl.load(starts + group + 1)
     while start < end:
         index = start + tl.arange(0, SCAN)
         lefts, tops, rights, bottoms = load_box(sorted_boxes, index, index < end)
@@ -156,6 +145,50 @@ def _backward(
             pending = tl.where(pending == current, end, pending)
             current = tl.min(pending)
         start += SCAN
+    return total
+
+
+@triton.jit(do_not_specialize=["level", "num_levels", "height", "width"])
+def _backward(
+    gradient: tl.tensor,
+    grad: tl.tensor,
+    sorted_boxes: tl.tensor,
+    order: tl.tensor,
+    starts: tl.tensor,
+    other_grad: tl.tensor,
+    other_boxes: tl.tensor,
+    other_order: tl.tensor,
+    other_starts: tl.tensor,
+    level: int,
+    num_levels: int,
+    scale: float,
+    height: int,
+    width: int,
+    CHANNELS: tl.constexpr,
+    SIZE: tl.constexpr,
+    RATIO: tl.constexpr,
+    OTHER_SIZE: tl.constexpr,
+    OTHER_RATIO: tl.constexpr,
+    PRECISION: tl.constexpr,
+    TILE: tl.constexpr,
+    BINS: tl.constexpr,
+    SCAN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    tiles_across = tl.cdiv(width, TILE)
+    top, left = tl.program_id(0) // tiles_across * TILE, tl.program_id(0) % tiles_across * TILE
+    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    image = tl.program_id(2).to(tl.int64)
+    tile = (top, left, channel, image * num_levels + level, scale, height, width)
+
+    total = tl.zeros([TILE * TILE, BLOCK], tl.float32)
+    first = (grad, sorted_boxes, order, starts)
+    total = _add_boxes(total, first, tile, CHANNELS, SIZE, RATIO, PRECISION, TILE, BINS, SCAN)
+    if other_grad is not None:
+        other = (other_grad, other_boxes, other_order, other_starts)
+        total = _add_boxes(
+            total, other, tile, CHANNELS, OTHER_SIZE, OTHER_RATIO, PRECISION, TILE, BINS, SCAN
+        )
 
     cell = tl.arange(0, TILE * TILE)[:, None]
     row, column = top + cell // TILE, left + cell % TILE
@@ -203,20 +236,19 @@ def forward(
 
 def backward(
     gradients: list[Tensor],
-    grad: Tensor,
-    boxes: Tensor,
-    images: Tensor,
-    levels: Tensor,
+    poolings: list[tuple[Tensor, Tensor, Tensor, Tensor, int]],
     scales: list[float],
-    sampling_ratio: int,
 ) -> None:
-    grad = grad.contiguous(memory_format=torch.channels_last)
+    """There are one or two `poolings`: a gradient, boxes, images, levels and a sampling ratio."""
     batch, channels = gradients[0].shape[:2]
-    # Sorted by image and level, a tile's candidates are one run. Padding sorts to the front.
-    keys, order = torch.where(levels < 0, -1, images * len(scales) + levels).sort(stable=True)
-    groups = torch.arange(batch * len(scales) + 1, device=keys.device)
-    starts = torch.searchsorted(keys, groups, out_int32=True)
-    sorted_boxes = boxes.index_select(0, order)
+    groups = torch.arange(batch * len(scales) + 1, device=gradients[0].device)
+    inputs: list[Tensor | None] = []
+    for grad, boxes, images, levels, _ in poolings:
+        # Sorted by image and level, a tile's candidates are one run. Padding sorts to the front.
+        keys, order = torch.where(levels < 0, -1, images * len(scales) + levels).sort(stable=True)
+        inputs += [grad.contiguous(memory_format=torch.channels_last), boxes.index_select(0, order)]
+        inputs += [order, torch.searchsorted(keys, groups, out_int32=True)]
+    inputs += [None] * (8 - len(inputs))
     block = _channel_block(channels)
     tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
     for level, (gradient, scale) in enumerate(zip(gradients, scales, strict=True)):
@@ -226,18 +258,17 @@ def backward(
             _backward,
             (tiles, triton.cdiv(channels, block), batch),
             gradient,
-            grad,
-            sorted_boxes,
-            order,
-            starts,
+            *inputs,
             level,
             len(scales),
             scale,
             height,
             width,
             CHANNELS=channels,
-            SIZE=grad.size(2),
-            RATIO=sampling_ratio,
+            SIZE=poolings[0][0].size(2),
+            RATIO=poolings[0][4],
+            OTHER_SIZE=poolings[-1][0].size(2),
+            OTHER_RATIO=poolings[-1][4],
             # It only affects float32, where three TF32 products give float32's accuracy.
             PRECISION="tf32" if tf32 else "tf32x3",
             TILE=_TILE,

@@ -1,0 +1,83 @@
+"""The quick forms of the ops, and the fused backward passes, against the plain references."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from detlib import ops
+from detlib.ops import winograd
+
+from helpers import DEVICE, random_boxes
+
+SCALES = [0.25, 0.125]
+
+
+def with_gradients(outputs, inputs):
+    torch.manual_seed(1)
+    total = sum((x.float() * torch.rand(x.shape).to(x.device)).sum() for x in outputs)
+    return [*outputs, *torch.autograd.grad(total, inputs)]
+
+
+def assert_near(actual, expected, share):
+    for ours, theirs in zip(actual, expected, strict=True):
+        tolerance = share * theirs.abs().max().item()
+        torch.testing.assert_close(ours.float(), theirs.float(), rtol=0, atol=tolerance)
+
+
+def read_a_pyramid(features, boxes, images, valid):
+    """Three poolings, some patches, and a reader that knows nothing of shared gradients."""
+    pyramid = ops.share_gradient(features)
+    forms = [(3, 2), (4, 1), (2, 3)]
+    outputs = [ops.roi_align(pyramid, boxes, images, valid, SCALES, *form) for form in forms]
+    cells = torch.tensor([[0, 17, 200], [119, 120, 149]], device=boxes.device) % 162
+    return [*outputs, ops.gather_patches(pyramid, cells), pyramid[1].square()]
+
+
+@pytest.mark.parametrize(
+    ("kernels", "dtype", "share"),
+    [(None, torch.float32, 1e-5), (None, torch.bfloat16, 0.015), (True, torch.float32, 1e-3)],
+)
+def test_the_readers_of_a_pyramid_share_one_gradient(kernels, dtype, share):
+    device = DEVICE if kernels else "cpu"
+    features = [torch.randn(2, 16, *size) for size in ((10, 12), (5, 6), (3, 4))]
+    features = [x.to(device, dtype).requires_grad_() for x in features]
+    boxes = torch.cat([random_boxes(4, extent=30), torch.tensor([[-40.0, -9, 200, 90]] * 2)])
+    rois = boxes, torch.tensor([0, 1, 1, 0, 1, 0]), torch.arange(6) != 5
+    with ops.force_kernels(kernels):
+        actual = with_gradients(read_a_pyramid(features, *(x.to(device) for x in rois)), features)
+    plain = [x.detach().cpu().float().requires_grad_() for x in features]
+    with ops.force_kernels(False), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ops, "share_gradient", list)
+        expected = with_gradients(read_a_pyramid(plain, *rois), plain)
+    assert_near([x.cpu() for x in actual], expected, share)
+
+
+def test_a_pyramid_that_has_been_edited_is_an_ordinary_list():
+    first, second = (torch.randn(1, 4, 8, 8, requires_grad=True) for _ in range(2))
+    pyramid = ops.share_gradient([first])
+    pyramid[0] = second
+    rois = torch.tensor([[0.0, 0, 20, 20]]), torch.tensor([0]), torch.tensor([True])
+    ops.roi_align(pyramid, *rois, [0.25], 2, 2).sum().backward()
+    assert first.grad is None
+    assert second.grad.sum().item() == pytest.approx(16)
+
+
+@pytest.mark.parametrize("relu", [True, False])
+@pytest.mark.parametrize("size", [(21, 23), (20, 32)])
+def test_winograds_convolution_and_its_gradients(size, relu):
+    shapes = (2, 128, *size), (136, 128, 3, 3), (136,)
+    inputs = x, weight, bias = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    assert winograd.suits(x, weight, (1, 1, 1, 1))
+    ours = ops.conv_relu(*inputs, None, 1, 1, 1, 1) if relu else ops.conv(*inputs, 1, 1, 1, 1)
+    plain = F.conv2d(x, weight, bias, 1, 1)
+    plain = plain * (ours > 0) if relu else plain  # Rounding may decide a value near 0 otherwise.
+    assert_near(with_gradients([ours], inputs), with_gradients([plain], inputs), 2e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_fused_convolution_with_a_residual_on_a_cpu(dtype):
+    shapes = (2, 16, 9, 9), (32, 8, 3, 3), (32,), (2, 32, 5, 5)
+    inputs = [torch.randint(-2, 3, shape).to(dtype).requires_grad_() for shape in shapes]
+    actual = with_gradients([ops.conv_relu(*inputs, 2, 2, 2, 2)], inputs)
+    with ops.force_kernels(False):
+        assert_near(actual, with_gradients([ops.conv_relu(*inputs, 2, 2, 2, 2)], inputs), 0.01)
