@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install gpu-check
+.PHONY: demo test test-all lint install gpu-check
 
 demo: install
 	$(BIN)/detlib demo
 
 test: install
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
+
+test-all: install
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 # It installs nothing, so that it runs with no network. For some parts: make gpu-check ARGS="memory"
 gpu-check:

@@ -107,12 +107,12 @@ class Conv2d(nn.Conv2d):
         if self.skip > 1:
             x = x[:, :, :: self.skip, :: self.skip]
         if not torch.jit.is_scripting():
-            if self._runs_in_8_bits():
+            if self.runs_in_8_bits():
                 return vars(self)["int8"](self, x, weight, bias, residual, relu, is_fused)
         return self.convolve(x, weight, bias, residual, relu)
 
     @torch.jit.unused
-    def _runs_in_8_bits(self) -> bool:
+    def runs_in_8_bits(self) -> bool:
         return hasattr(self, "int8") and vars(self)["int8"].is_active()
 
     def convolve(
@@ -138,7 +138,7 @@ class Conv2d(nn.Conv2d):
     def folded(self, norm: list[Tensor] | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
         """The weight in `dtype` and the bias, with a frozen norm's `statistics()` folded in."""
         if not torch.jit.is_scripting():
-            if self._runs_in_8_bits():  # Such a layer rounds its weight itself.
+            if self.runs_in_8_bits():  # Such a layer rounds its weight itself.
                 dtype = torch.float32
             return from_weights(self, [self], norm, self._fold, norm, dtype)
         return self._fold(norm, dtype)

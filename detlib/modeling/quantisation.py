@@ -23,9 +23,7 @@ class Int8Layer:
     def __init__(self, name: str) -> None:
         self.ranges: Ranges | None = None
         self.observing = False
-        last = name.rpartition(".")[2]
-        self._is_predictor = last in _PREDICTORS
-        self._feeds_a_sum = last.startswith("fpn_inner")
+        self._is_predictor = name.rpartition(".")[2] in _PREDICTORS
 
     def is_active(self) -> bool:
         """A layer that calibration never reached stays as it was."""
@@ -61,7 +59,7 @@ class Int8Layer:
             return int8.onnx_convolve(x, rounded, bias, residual, layer.layout, relu, grids)
         if not x.numel():
             return layer.convolve(x, weight.to(x.dtype), bias, residual, relu)
-        floats = self._feeds_a_sum or not (rounds and "output" in grids)
+        floats = not (rounds and "output" in grids)
         return int8.convolve(x, weight, bias, residual, layer.layout, relu, grids, floats)
 
     def _observe(self, tensors: dict[str, Tensor]) -> None:

@@ -89,6 +89,16 @@ def convolve(
     return Quantised(output, grids["output"], x.dtype)
 
 
+def doubled(x: Any) -> Tensor:
+    """`x` at twice its size, by nearest neighbours, and in integers if it was."""
+    if not isinstance(x, Quantised) or x.integers is None:
+        return F.interpolate(x, scale_factor=2.0)
+    batch, channels, height, width = x.shape
+    cells = x.integers.permute(0, 2, 3, 1)[:, :, None, :, None].expand(-1, -1, 2, -1, 2, -1)
+    cells = cells.reshape(batch, 2 * height, 2 * width, channels)
+    return Quantised(cells.permute(0, 3, 1, 2), x.grid, x.dtype)
+
+
 def _integers(x: Tensor, grid: Grid) -> tuple[Tensor, Grid]:
     if isinstance(x, Quantised) and x.integers is not None:
         return x.integers, x.grid

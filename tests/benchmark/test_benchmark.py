@@ -185,6 +185,7 @@ def test_a_bad_baseline_is_refused_before_anything_is_timed(shapes, capsys):
 
 
 @pytest.mark.parametrize("name", ["retinanet", "keypoints"])
+@pytest.mark.slow
 def test_the_other_families_have_a_peer_too(shapes, tmp_path, name):
     values = family_values(name, shapes, tmp_path) | STANDARD_WIDTHS
     values |= {"MODEL.RETINANET.NUM_CONVS": 4, "MODEL.ROI_KEYPOINT_HEAD.CONV_LAYERS": (512,) * 8}

@@ -87,6 +87,7 @@ def test_the_test_batch_size_changes_no_detection(checkpoint, tmp_path):
     torch.testing.assert_close(boxes(5), alone, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_demo_learns_its_shapes(tmp_path):
     assert run("demo", "--output", "out") == 0
     metrics = read_json(tmp_path / "out" / "inference" / "val" / "metrics.json")

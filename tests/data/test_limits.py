@@ -73,6 +73,7 @@ def test_settings_past_a_limit():
         engine.load_config(None, ["INPUT.MIN_SIZE_TRAIN", "80000"])
 
 
+@pytest.mark.slow
 def test_extreme_shapes_and_two_thousand_objects_train_and_test(cfg, tmp_path, shapes):
     sizes = [(1, 1), (3000, 2), (2, 3000), (400, 400)]
 

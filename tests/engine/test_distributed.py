@@ -140,6 +140,7 @@ def test_training_goes_on_after_a_validation_that_finds_nothing(cfg):
     assert read_json(Path(cfg.OUTPUT_DIR, "inference/train/bbox.json")) == []
 
 
+@pytest.mark.slow
 def test_the_benchmark_reports_scaling(shapes):
     options = ["--mode", "train", "--dtypes", "float32", "--warm-steps", 0, "--json", "b.json"]
     result = torchrun(

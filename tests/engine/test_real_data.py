@@ -15,6 +15,7 @@ def stock(values):
 
 
 @pytest.mark.accuracy
+@pytest.mark.slow
 def test_the_loss_falls_on_coco_images(reference, tmp_path):
     data = str(reference / "data" / "coco_sample" / "instances.json")
     values = {"DATASETS.TRAIN": data, "DATASETS.TEST": data, "SOLVER.IMS_PER_BATCH": 2}

@@ -68,6 +68,7 @@ def test_it_trains_tests_predicts_and_exports(family, name, dtype, shapes):
 
 
 @pytest.mark.parametrize("name", ["retinanet", "keypoints", "c4"])
+@pytest.mark.slow
 def test_it_exports_to_onnx(family):
     pytest.importorskip("onnxruntime")
     engine.train(family, skip_test=True)

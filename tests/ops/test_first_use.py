@@ -1,5 +1,7 @@
 """A card's first use: a kernel that fails there gives way to its reference."""
 
+import re
+
 import pytest
 import torch
 

@@ -96,6 +96,7 @@ def test_features_and_proposals(reference):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_one_image_through_the_kernels(reference):
     case = Case(reference)
     cfg = case.config({"MODEL.ROI_HEADS.DETECTIONS_PER_IMG": 8})

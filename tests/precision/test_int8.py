@@ -44,6 +44,7 @@ def test_a_hooked_block_still_computes_with_floats(reference, calibrated):
     assert ops.box_iou(plain.boxes, hooked.boxes).amax(1).min() > 0.85
 
 
+@pytest.mark.slow
 def test_its_onnx_export_runs_integer_convolutions(calibrated):
     onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     assert export(calibrated, "onnx", "model.onnx", size=(96, 128))["dtype"] == "int8"

@@ -1,6 +1,7 @@
 """The feature pyramid."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from detlib import ops
 from detlib.modeling.fusion import Fusing, is_untouched
 from detlib.modeling.layers import Conv2d, initialise
 from detlib.modeling.norms import MakeNorm, conv_block
+from detlib.ops import int8
 
 
 class Subsampled(nn.Module):
@@ -66,11 +68,33 @@ class FPN(Fusing, nn.ModuleDict):
         return all(is_untouched(x, Conv2d) for name, x in self.items() if name != "top_blocks")
 
     def forward(self, stages: list[Tensor]) -> list[Tensor]:
-        maps: list[Tensor] = []
-        for x, bias in self._convolve("fpn_inner", stages[self.first_stage :])[::-1]:
-            maps.insert(0, ops.add_upsampled(x, bias, maps[0] if len(maps) > 0 else None))
+        maps = self._top_down(stages[self.first_stage :])
         outputs = [ops.add_upsampled(x, b, None) for x, b in self._convolve("fpn_layer", maps)]
         return outputs + self["top_blocks"](stages[-1], outputs[-1])
+
+    def _top_down(self, stages: list[Tensor]) -> list[Tensor]:
+        if not torch.jit.is_scripting():
+            if self._is_in_8_bits():
+                return self._top_down_in_8_bits(stages)
+        maps: list[Tensor] = []
+        for x, bias in self._convolve("fpn_inner", stages)[::-1]:
+            maps.insert(0, ops.add_upsampled(x, bias, maps[0] if len(maps) > 0 else None))
+        return maps
+
+    @torch.jit.unused
+    def _is_in_8_bits(self) -> bool:
+        first: Any = next(iter(self.values()))
+        return hasattr(first, "int8") and self.fused
+
+    @torch.jit.unused
+    def _top_down_in_8_bits(self, stages: list[Tensor]) -> list[Tensor]:
+        """Each convolution adds the level above itself, so no map passes through floats."""
+        blocks: list[Any] = [x for name, x in self.items() if name.startswith("fpn_inner")]
+        maps: list[Tensor] = []
+        for block, x in zip(reversed(blocks), reversed(stages), strict=True):
+            above = int8.doubled(maps[0]) if maps else None
+            maps.insert(0, block(x, *block.folded(None, x.dtype), above))
+        return maps
 
     def _convolve(self, prefix: str, maps: list[Tensor]) -> list[tuple[Tensor, Tensor | None]]:
         """Each level's block applied to its map, and any bias that is still to be added."""

@@ -24,6 +24,10 @@ class RPNHead(Fusing):
 
     def forward(self, features: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         if self.fused:
+            if not torch.jit.is_scripting():
+                if self.conv.runs_in_8_bits():  # Only a convolution reads integers as they are.
+                    maps = [self.conv(feature, relu=True) for feature in features]
+                    return [self.cls_logits(x) for x in maps], [self.bbox_pred(x) for x in maps]
             return self._fused_forward(features)
         else:
             hidden = [F.relu(self.conv(feature)) for feature in features]
