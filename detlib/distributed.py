@@ -58,7 +58,7 @@ def launched(device: torch.device) -> Iterator[None]:
         dist.init_process_group("gloo")
     synchronize()
     yield
-    dist.destroy_process_group()  # not after an error: it would wait for ranks that are stuck
+    dist.destroy_process_group()  # After an error, this would wait for ranks that are stuck.
 
 
 @functools.cache

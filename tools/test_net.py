@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    sys.path[0] = str(Path(__file__).resolve().parents[1])  # this checkout's detlib
+    sys.path[0] = str(Path(__file__).resolve().parents[1])  # This checkout's detlib is used.
     from detlib.cli import main
 
     sys.exit(main(["test", *sys.argv[1:]]))

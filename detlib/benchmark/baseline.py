@@ -24,7 +24,7 @@ def read_baseline(path: Path) -> dict[str, Any]:
 
 def compare(before: dict[str, Any], now: dict[str, Any]) -> str:
     """Each step and stage beside the baseline's, then what else has changed."""
-    now = json.loads(json.dumps(now))  # tuples become lists, as they did in the baseline
+    now = json.loads(json.dumps(now))  # Tuples become lists, as they did in the baseline.
     earlier = {label(row): row for row in before["rows"]}
     lines = [["", "before ms", "now ms", "change", ""]]
     for row in now["rows"]:

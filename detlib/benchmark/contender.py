@@ -10,7 +10,7 @@ import torch
 from detlib import distributed
 from detlib.data.loader import Batch
 
-_GPU_WARM_PASSES = 3  # a shape is captured on its third call
+_GPU_WARM_PASSES = 3  # A shape is captured on its third call.
 _LEAST_SECONDS = 2.0
 
 

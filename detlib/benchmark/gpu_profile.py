@@ -19,7 +19,7 @@ _WITHOUT_TENSOR_CORES = re.compile(r"simt|ffma|_sgemm|^sgemm|convolve_sgemm", re
 
 class Span(NamedTuple):
     name: str
-    start: float  # microseconds
+    start: float  # Times are in microseconds.
     end: float
 
 

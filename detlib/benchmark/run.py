@@ -150,7 +150,7 @@ def _weights(cfg: Config, options: Options, images: workload.Selection, graphs: 
         trained = file.is_detlib or any(key.startswith("rpn.") for key in file.tensors)
     weights = model.state_dict()
     if options.peer:
-        build_model(cfg, weights)  # fails now if there is no such peer
+        build_model(cfg, weights)  # This fails now if there is no such peer.
     device, steps = torch.device(cfg.MODEL.DEVICE), options.warm_steps
     if steps is None:
         steps = 0 if trained else 300 if device.type == "cuda" else 10

@@ -34,7 +34,8 @@ def measure_scaling(
         "images_per_second": 1000 * ranks * len(batches[0].indices) / reducing,
         "efficiency": alone / reducing,
         "alone_ms": alone,
-        "sharing_ms": side_by_side - alone,  # the machine's shared parts, and the slowest rank
-        "reduction_ms": reducing - side_by_side,  # what backward does not hide
+        # This is for the machine's shared parts, and the slowest rank.
+        "sharing_ms": side_by_side - alone,
+        "reduction_ms": reducing - side_by_side,  # This is what backward does not hide.
         "loss": result["loss"],
     }

@@ -42,7 +42,7 @@ def break_down(
         spans = gpu_profile.profile_gpu(lambda: _staged_pass(ours, batches, loader, clock), device)
         totals = gpu_profile.kernel_ms_by_stage(*spans)
         totals["GPU idle"] = (1 - extras["gpu_busy"]) * row["step_ms"] * count
-        if "encoding results" in clock.seconds:  # the host's work
+        if "encoding results" in clock.seconds:  # This is the host's work.
             totals["encoding results"] = 1000 * clock.seconds["encoding results"]
     else:
         _staged_pass(ours, batches, loader, clock)

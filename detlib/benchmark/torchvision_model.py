@@ -119,7 +119,7 @@ def _retinanet(cfg: Config, body: ResNet) -> Any:
         BackboneWithFPN(
             body, stages, [512, 1024, 2048], 256, LastLevelP6P7(2048 if net.USE_C5 else 256, 256)
         ),
-        net.NUM_CLASSES - 1,  # it needs no channel for the background
+        net.NUM_CLASSES - 1,  # It needs no channel for the background.
         score_thresh=net.INFERENCE_TH,
         nms_thresh=net.NMS_TH,
         detections_per_img=cfg.TEST.DETECTIONS_PER_IMG,

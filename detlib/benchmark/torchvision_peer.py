@@ -37,7 +37,7 @@ class Torchvision:
             for name, head in getattr(self.model, "roi_heads", nn.Module()).named_children():
                 if name in ("box_head", "mask_head", "keypoint_head"):
                     head.register_forward_pre_hook(functools.partial(self._count, name))
-                if name == "keypoint_predictor":  # its loss fails on channels-last logits
+                if name == "keypoint_predictor":  # Its loss fails on channels-last logits.
                     head.register_forward_hook(lambda _module, _inputs, x: x.contiguous())
 
     def _count(self, name: str, _: nn.Module, inputs: tuple[Tensor]) -> None:

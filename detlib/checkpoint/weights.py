@@ -29,7 +29,8 @@ def _match_key(key: str, available: Mapping[str, str]) -> str | None:
     A suffix never starts inside a ResNet stage: `conv1.weight` fills the stem and no block.
     """
     parts = key.split(".")
-    if ".conv2.conv." in key and _spelling(key) not in available:  # deformable, from ordinary
+    # A deformable layer starts from an ordinary one.
+    if ".conv2.conv." in key and _spelling(key) not in available:
         if plain := _match_key(key.replace(".conv2.conv.", ".conv2."), available):
             return plain
     for start in range(max(1, len(parts) - (parts[-1] in ("weight", "bias")))):

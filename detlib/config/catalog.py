@@ -171,7 +171,7 @@ def locate_dataset(cfg: Config, entry: str) -> DatasetSpec:
     for catalog in filter(None, (defined.get("DatasetCatalog"), DatasetCatalog)):
         try:
             found = catalog.get(entry)
-        except (KeyError, RuntimeError):  # upstream's catalogs raise the latter
+        except (KeyError, RuntimeError):  # Upstream's catalogs raise the latter.
             continue
         factory = found["factory"]
         if getattr(factory, "__module__", "") == "detlib.data.datasets":

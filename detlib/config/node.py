@@ -147,11 +147,12 @@ def _items(key: str, value: Any, kind: type | None) -> Sequence[Any]:
         return value if isinstance(value, tuple | list) else [value]
     text = value.strip()
     if text and kind is str and text[0] not in "([\"'":
-        return [text]  # one name or path, which may hold commas
+        return [text]  # It is one name or path, which may hold commas.
     inner = text[1:-1] if text[:1] + text[-1:] in ("()", "[]") else text
     try:
         if kind is str:
-            inner = inner.replace("\\", "\\\\") if '"' in inner else inner  # paths, not escapes
+            # Backslashes are parts of paths here, and escape nothing.
+            inner = inner.replace("\\", "\\\\") if '"' in inner else inner
             return list(yaml.load(f"[{inner}]", yaml.BaseLoader))
         return list(yaml.load(f"[{inner}]".replace("(", "[").replace(")", "]"), yaml.BaseLoader))
     except (yaml.YAMLError, RecursionError):

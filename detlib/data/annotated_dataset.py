@@ -38,7 +38,7 @@ class AnnotatedDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
         self.annotations = data = annotations
         self.transforms = transforms
         self.with_masks = self.with_keypoints = True
-        self.part = ""  # which of the file's images these are, if they were split
+        self.part = ""  # If the file's images were split, this names the side.
         self.bit_depth = 0  # The least that a 16-bit image is taken to hold.
         if not data.file_names:
             data.raise_problems()
@@ -55,7 +55,7 @@ class AnnotatedDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
             (corners[:, 2:] - corners[:, :2]).prod(1) < data.boxes[:, 2:].prod(1) / 2
         )
         self.trainable: Any = self.has_area & ~data.crowds
-        self.indices = np.arange(len(data.sizes))  # of each item among the file's images
+        self.indices = np.arange(len(data.sizes))  # They place each item among the file's images.
         unnamed = PERSON_NAMES if data.num_keypoints == len(PERSON_NAMES) else ()
         self.keypoint_names = data.names.keypoints or unnamed
         self.use_classes(data.names.classes)
@@ -88,14 +88,14 @@ class AnnotatedDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
         label_of = {name: index + 1 for name, index in matches.items()}
         used = set(np.unique(data.category_indices).tolist())
         self.classes = tuple(classes)
-        self.category_ids: dict[int, Any] = {}  # label -> the file's own id
+        self.category_ids: dict[int, Any] = {}  # Each label has the file's own id.
         unknown = []
         for index, category in enumerate(data.categories):
             label = label_of.get(category["name"])
             if label is None:
                 if index in used:
                     unknown.append(category["name"])
-            elif index in used:  # of two with one name, the one in use
+            elif index in used:  # Of two with one name, the one in use wins.
                 self.category_ids[label] = category["id"]
             else:
                 self.category_ids.setdefault(label, category["id"])

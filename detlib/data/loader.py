@@ -47,7 +47,7 @@ class BatchMaker(torch.utils.data.Dataset[Any]):
             packed = pack_targets(targets, self.bucketed) if self.with_targets else None
             return Batch(pack_images(images), packed, plan.indices)
         except DetlibError as error:
-            return error  # raised here, it would reach the user wrapped in a traceback
+            return error  # Raised here, it would reach the user wrapped in a traceback.
 
     def _sample(self, index: int, seed: int) -> tuple[Any, Any]:
         seed_everything(seed)

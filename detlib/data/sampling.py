@@ -14,8 +14,8 @@ _ASPECT_BOUNDS = (1 / 1.52, 1 / 1.36, 1.0001, 1.36, 1.52)
 
 class BatchPlan(NamedTuple):
     indices: list[int]
-    seeds: list[int]  # for each image's augmentation
-    at_least: tuple[int, int] = (0, 0)  # the height and width to pad to
+    seeds: list[int]  # Each image's augmentation has one.
+    at_least: tuple[int, int] = (0, 0)  # This is the height and width to pad to.
 
 
 def derive_seed(*numbers: int) -> int:
@@ -35,7 +35,7 @@ def aspect_buckets(sizes: NDArray[Any], smallest: int) -> NDArray[np.int64]:
             return buckets
         small = present[counts.argmin()]
         others = present[present != small]
-        turned = (others > 2) != (small > 2)  # between portrait and landscape
+        turned = (others > 2) != (small > 2)  # It would cross from portrait to landscape.
         buckets[buckets == small] = others[(abs(others - small) + 10 * turned).argmin()]
 
 

@@ -61,7 +61,7 @@ def _random_crop(
 class Transform:
     min_sizes: Sequence[int]  # An entry of 0 keeps the image's size.
     max_size: int
-    flip_probabilities: tuple[float, float] = (0.0, 0.0)  # horizontal, vertical
+    flip_probabilities: tuple[float, float] = (0.0, 0.0)  # The horizontal one comes first.
     jitter: Sequence[tuple[str, float]] = ()
     zoom: Sequence[float] = (1.0, 1.0)  # It never enlarges `shape`, so graphs keep few shapes.
 
@@ -138,6 +138,6 @@ def build_transforms(cfg: Config, is_train: bool = True) -> Transform:
 
 def inference_input(cfg: Config) -> tuple[Transform, int]:
     """The transform and batch size that the engine's inference step wants."""
-    if cfg.TEST.BBOX_AUG.ENABLED:  # it makes its own views of each original
+    if cfg.TEST.BBOX_AUG.ENABLED:  # It makes its own views of each original.
         return Transform((0,), 0), 1
     return build_transforms(cfg, is_train=False), cfg.TEST.IMS_PER_BATCH

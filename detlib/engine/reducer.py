@@ -26,7 +26,7 @@ class _Bucket:
     gradients: Tensor
     parameters: list[Tensor]
     event: Any
-    waiting: int  # parameters that this backward pass has yet to reach
+    waiting: int  # The backward pass has yet to reach so many parameters.
 
 
 class GradientReducer:
@@ -38,7 +38,7 @@ class GradientReducer:
         self._buckets: list[_Bucket] = []
         for flat, parameters, offsets in buffers:
             end = len(parameters)
-            for start in reversed(range(end)):  # the last layers' gradients come first
+            for start in reversed(range(end)):  # The last layers' gradients come first.
                 gradients = flat[offsets[start] : offsets[end]]
                 if gradients.nbytes >= _BUCKET_BYTES or start == 0:
                     event = torch.cuda.Event(external=True) if on_gpu else None

@@ -90,7 +90,7 @@ def _ground_truth(dataset: Any, task: str) -> dict[str, Any]:
                 }
             elif task == "segm" and has_mask:
                 row["segmentation"] = data.masks.coco(index)
-            elif task == "segm":  # its mask is unknown, so masks inside its box are not judged
+            elif task == "segm":  # Its mask is unknown, so masks inside its box are not judged.
                 x, y, right, bottom = box[0], box[1], box[0] + box[2], box[1] + box[3]
                 row |= {"segmentation": [[x, y, right, y, right, bottom, x, bottom]], "iscrowd": 1}
             row["area"] = area

@@ -21,8 +21,8 @@ Model = Callable[[Tensor], Sequence[Tensor]]
 class Tolerance(NamedTuple):
     iou: float
     score: float
-    instance: float  # the mean difference of a mask's probabilities
-    unmatched: float  # the share that may differ because a close NMS decision fell the other way
+    instance: float  # It bounds the mean difference of a mask's probabilities.
+    unmatched: float  # This share may differ, as a close NMS decision can fall either way.
 
 
 TOLERANCES = {

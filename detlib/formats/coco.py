@@ -38,7 +38,7 @@ def _read_contents(path: Path, fields: Sequence[str]) -> dict[str, Any]:
     if not isinstance(contents, dict):
         raise DetlibError(f"{path} is not a COCO annotation file: it is not a JSON object.")
     if contents.get("annotations") is None:
-        contents["annotations"] = []  # as in COCO's test sets
+        contents["annotations"] = []  # COCO's test sets have none.
     for key in ("images", "annotations", "categories"):
         rows = contents.get(key)
         if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):

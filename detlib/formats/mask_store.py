@@ -22,7 +22,8 @@ class MaskStore:
     def __init__(self) -> None:
         self._coordinates, self._runs = array("d"), array("I")
         self._piece_ends = array("q", [0])
-        self._rows = array("q", [0, 0, 0, 0])  # each object: last piece, last run, RLE's size
+        # Each object has its last piece, its last run, and its RLE's size.
+        self._rows = array("q", [0, 0, 0, 0])
 
     def append(self, segmentation: Any) -> None:
         """Add polygons, an RLE or nothing. Pieces of under three points are ignored."""

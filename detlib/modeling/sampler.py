@@ -13,9 +13,9 @@ from detlib.structures import Targets
 class Samples(NamedTuple):
     """[B, S] slots: positives first, then negatives, then padding."""
 
-    chosen: Tensor  # indices among the candidates
+    chosen: Tensor  # They are indices among the candidates.
     boxes: Tensor  # [B, S, 4]
-    objects: Tensor  # the matched object's slot in the targets; 0 unless positive
+    objects: Tensor  # It is the matched object's slot in the targets, or 0 unless positive.
     positive: Tensor
     valid: Tensor
 

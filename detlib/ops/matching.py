@@ -35,7 +35,7 @@ def _reference(
     match = torch.zeros_like(best, dtype=torch.int64)
     rescued = torch.zeros_like(best, dtype=torch.bool)
     real = torch.nonzero(valid)[:, 0]
-    step = max(1, 1_000_000 // max(1, boxes.size(0)))  # bounds the size of the IoU matrix
+    step = max(1, 1_000_000 // max(1, boxes.size(0)))  # It bounds the IoU matrix.
     for start in range(0, real.size(0), step):
         chunk = real[start : start + step]
         iou = box_iou(objects[chunk], boxes)

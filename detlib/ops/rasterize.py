@@ -29,7 +29,7 @@ def rasterize(edges: Tensor, ranges: Tensor, boxes: Tensor, height: int, width: 
     masks = torch.zeros([boxes.size(0), height, width], dtype=torch.bool, device=boxes.device)
     if boxes.size(0) > 0:
         longest = int((ranges[:, 1] - ranges[:, 0]).max())
-        step = max(1, 8_000_000 // max(1, max(longest, height) * width))  # bounds the memory
+        step = max(1, 8_000_000 // max(1, max(longest, height) * width))  # It bounds the memory.
         for start in range(0, boxes.size(0), step):
             end = start + step
             masks[start:end] = _reference(

@@ -28,7 +28,8 @@ def is_available(device: torch.device) -> bool:
 def imports() -> bool:
     try:
         return hasattr(importlib.import_module("apex.amp"), "initialize")
-    except Exception as error:  # absent, too new, built for another torch, or PyPI's namesake
+    # It is absent, too new, built for another torch, or PyPI's namesake.
+    except Exception as error:
         logger.info("apex.amp cannot be imported (%s), so torch runs the same recipe", error)
         return False
 
@@ -36,7 +37,7 @@ def imports() -> bool:
 class _Apex(Strategy):
     backend = "apex.amp"
     dtype = torch.float16
-    capturable = False  # it reads the overflow flag on the host
+    capturable = False  # It reads the overflow flag on the host.
 
     def _initialize(self, level: str) -> None:
         self._amp: Any = importlib.import_module("apex.amp")
@@ -58,7 +59,7 @@ class _Apex(Strategy):
         amp = self._resume_apex()
         self.optimizer._amp_stash.params_have_scaled_gradients = True  # type: ignore[attr-defined]
         with amp.scale_loss(torch.zeros(()), self.optimizer):
-            pass  # leaving it unscales all that has accumulated, and checks it
+            pass  # Leaving it unscales all that has accumulated, and checks it.
         overflow = bool(amp._amp_state.loss_scalers[0]._has_overflow)
         if max_norm > 0 and not overflow:
             torch.nn.utils.clip_grad_norm_(list(amp.master_params(self.optimizer)), max_norm)
@@ -66,7 +67,7 @@ class _Apex(Strategy):
         return torch.tensor(overflow, device=self.device)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)  # our scale follows the same schedule as apex's
+        super().load_state_dict(state)  # Our scale follows the same schedule as apex's.
         scaler = {"loss_scale": float(self.scale.value), "unskipped": int(self.scale.clean_steps)}
         self._resume_apex().load_state_dict({"loss_scaler0": scaler})
 
@@ -75,7 +76,7 @@ class O1(_Apex):
     def convert(self) -> None:
         self._initialize("O1")
         handle = self._amp._amp_state.handle
-        handle._enable_caching = False  # its cache fails on a weight that is used twice
+        handle._enable_caching = False  # Its cache fails on a weight that is used twice.
         # apex patches torch for the whole process. Keep its patches for `autocast` alone.
         self._originals = handle._all_wrappers[::-1]
         self._patches = [

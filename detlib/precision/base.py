@@ -188,6 +188,6 @@ class Strategy:
         """Undo an `optimizer.zero_grad()`, which would cut a graph off from its buffers."""
         for parameter, gradient in self._gradients.items():
             if parameter.grad is not gradient:
-                if parameter.grad is not None:  # from a backward pass that was not ours
+                if parameter.grad is not None:  # It comes from a backward pass that was not ours.
                     gradient.copy_(parameter.grad)
                 parameter.grad = gradient

@@ -107,7 +107,7 @@ def loss_falls_and_stays_near_float32(name: str, device: Device) -> None:
 
 def overflow_leaves_the_weights_untouched(name: str, device: Device) -> None:
     run = _Run(name, device)
-    for steps_before in (0, 5):  # a first step that overflows is a case of its own
+    for steps_before in (0, 5):  # A first step that overflows is a case of its own.
         for _ in range(steps_before):
             run.step()
         weights, skipped = run.weights(), run.skipped()
@@ -122,7 +122,7 @@ def overflow_leaves_the_weights_untouched(name: str, device: Device) -> None:
 
 
 def clipping_sees_unscaled_gradients(name: str, device: Device) -> None:
-    for max_norm in (0.1, 100.0):  # one that binds, and one that only a scaled gradient would reach
+    for max_norm in (0.1, 100.0):  # The first binds. Only a scaled gradient would reach the second.
         change = _Run(name, device).change(max_norm=max_norm)
         _assert_near(change, _Run("float32_ieee", device).change(max_norm=max_norm))
 
@@ -143,7 +143,7 @@ def small_updates_do_not_round_away(name: str, device: Device) -> None:
 
 def resuming_equals_an_unbroken_run(name: str, device: Device) -> None:
     whole = _Run(name, device)
-    whole.step(float("inf"))  # so that the loss scale is not its first value
+    whole.step(float("inf"))  # This moves the loss scale from its first value.
     for _ in range(10):
         whole.step()
     saved = whole.save()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_ALIGNMENT = 64  # elements; keeps every view aligned for vectorised kernels
+_ALIGNMENT = 64  # So many elements keep every view aligned for vectorised kernels.
 
 
 class FlatLayout:

@@ -54,7 +54,7 @@ def build(name: str = "auto", device: str | torch.device = "auto") -> Strategy:
         )
     if name not in _STRATEGIES:
         loaded = entry_points(group=_ENTRY_POINTS)[name].load()
-        _STRATEGIES.setdefault(name, loaded)  # importing it may have registered it
+        _STRATEGIES.setdefault(name, loaded)  # Importing it may have registered it.
     strategy = _STRATEGIES[name].create(device)
     strategy.name = name
     return strategy

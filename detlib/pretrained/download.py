@@ -68,9 +68,9 @@ def _from_url(url: str) -> Path:
     cache = Path(os.environ.get("TORCH_MODEL_ZOO") or Path(torch.hub.get_dir()).parent / "models")
     address = urlparse(url).path
     name = Path(address).name
-    if not url.startswith(DETECTRON):  # many addresses end in the same name
+    if not url.startswith(DETECTRON):  # Many addresses end in the same name.
         name = f"{hashlib.sha256(url.encode()).hexdigest()[:16]}-{name}"
-    elif name == "model_final.pkl":  # as upstream names them, so that its cache is found
+    elif name == "model_final.pkl":  # Upstream names them so, and its cache is found.
         name = address.replace("/", "_")
     if not (cache / name).is_file():
         logger.info("Downloading %s to %s", url, cache / name)

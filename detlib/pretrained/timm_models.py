@@ -22,7 +22,7 @@ def timm_conventions(name: str) -> dict[str, Any]:
     """How the model's pretrained weights want their pixels."""
     try:
         settings = import_timm(name).get_pretrained_cfg(name)
-    except RuntimeError as error:  # an unknown tag after the dot
+    except RuntimeError as error:  # The tag after the dot is unknown.
         raise DetlibError(str(error)) from error
     mean, deviation = list(settings.mean), list(settings.std)
     return {"INPUT.TO_BGR255": False, "INPUT.PIXEL_MEAN": mean, "INPUT.PIXEL_STD": deviation}

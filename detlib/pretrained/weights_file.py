@@ -29,9 +29,9 @@ _DESCRIBING_ENTRIES = ("format_version", "config", "classes", "precision", "iter
 class WeightsFile:
     path: Path
     tensors: dict[str, Tensor]
-    entries: dict[str, Any]  # whatever the file holds beside the weights
-    conventions: dict[str, Any]  # config values that these weights need
-    epsilon: float = 0.0  # what its batch norms add to the variance
+    entries: dict[str, Any]  # This is whatever the file holds beside the weights.
+    conventions: dict[str, Any]  # These weights need these config values.
+    epsilon: float = 0.0  # Its batch norms add this to the variance.
     identity: str = ""  # It is the same for any copy of these weights, and differs otherwise.
 
     def epsilon_of(self, norm: str) -> float:

@@ -28,7 +28,8 @@ class WarmupMultiStepLR(LRScheduler):
         self.milestones, self.gamma = list(milestones), gamma
         self.warmup_factor, self.warmup_iters = warmup_factor, warmup_iters
         self.warmup_method = warmup_method
-        for group in optimizer.param_groups:  # plain numbers, even where the rate is a tensor
+        # These stay plain numbers, even where the rate is a tensor.
+        for group in optimizer.param_groups:
             group.setdefault("initial_lr", float(group["lr"]))
         super().__init__(optimizer, last_epoch)
 

@@ -124,7 +124,7 @@ class BoxList:
 
     def _moved(self, corners: Tensor, size: Sequence[int], method: str, argument: Any) -> "BoxList":
         def move(field: Any) -> Any:
-            has_geometry = hasattr(field, "crop")  # tensors have a resize and a transpose too
+            has_geometry = hasattr(field, "crop")  # Tensors have a resize and a transpose too.
             return getattr(field, method)(argument) if has_geometry else field
 
         return self._derive(corners, size, "xyxy", move).convert(self.mode)

@@ -31,13 +31,13 @@ def run_edges(counts: NDArray[Any], height: int) -> Edges:
     if not len(bounds):
         return np.zeros((0, 5), np.float32)
     first, last = bounds[:, 0] // height, (bounds[:, 1] - 1) // height
-    spans = last - first + 1  # a run may go on into the next columns
+    spans = last - first + 1  # A run may go on into the next columns.
     run = np.repeat(np.arange(len(bounds)), spans)
     column = first[run] + np.arange(len(run)) - (np.cumsum(spans) - spans)[run]
     y = (bounds[run] - column[:, None] * height).clip(0, height).ravel()
     x = column.repeat(2)
 
-    order = np.lexsort((x, y))  # join neighbours along a row into one edge
+    order = np.lexsort((x, y))  # Neighbours along a row join into one edge.
     x, y = x[order], y[order]
     starts = np.flatnonzero(np.r_[True, (np.diff(y) != 0) | (np.diff(x) != 1)])
     ends = np.r_[starts[1:], len(x)] - 1

@@ -84,7 +84,8 @@ class SegmentationMask:
         ends = np.cumsum([0, *map(len, outlines)])
         self.edges = torch.from_numpy(np.concatenate([np.zeros((0, 5), np.float32), *outlines]))
         self.ranges = torch.from_numpy(np.stack([ends[:-1], ends[1:]], 1))
-        polygons = [(edges[:, 1] != edges[:, 3]).any() for edges in outlines]  # runs are all level
+        # The edges of runs are all level.
+        polygons = [(edges[:, 1] != edges[:, 3]).any() for edges in outlines]
         self._in_polygon = torch.from_numpy(np.repeat(polygons, np.diff(ends))).float()[:, None]
 
     def _derive(

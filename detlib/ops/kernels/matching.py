@@ -60,10 +60,10 @@ def run(
     boxes: Tensor, objects: Tensor, valid: Tensor, high: float, low: float, low_quality: bool
 ) -> Tensor:
     (batch, count, _), slots = boxes.shape, valid.size(1)
-    if not boxes[0].is_contiguous():  # anchors stay one copy, expanded over the batch
+    if not boxes[0].is_contiguous():  # Anchors stay one copy, expanded over the batch.
         boxes = boxes.contiguous()
     matches = boxes.new_empty(batch, count, dtype=torch.int64)
-    object_best = boxes.new_zeros(batch, slots)  # left at zero, it rescues nothing
+    object_best = boxes.new_zeros(batch, slots)  # Left at zero, it rescues nothing.
     ends = (valid * torch.arange(1, slots + 1, device=valid.device)).amax(1)
     for find_best in (True, False) if low_quality else (False,):
         launch(

@@ -84,7 +84,7 @@ def _nms(
 
         slot = num_kept + tl.cumsum(keep.to(tl.int32), 0) - 1
         tl.store(kept + slot, index, keep & (slot < limit))
-        tl.debug_barrier()  # the next block reads these stores from other threads
+        tl.debug_barrier()  # The next block reads these stores from other threads.
         num_kept += tl.sum(keep.to(tl.int32))
         start += BLOCK
 

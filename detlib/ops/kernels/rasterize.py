@@ -50,7 +50,7 @@ def _rasterize(
         steep = tl.where(falling, midway <= below, midway < below)
         odd ^= (x0 <= x) & (x < x0 + dx) & tl.where(dx >= tl.abs(dy), shallow, steep)
 
-        if tl.load(values + 4) != 0:  # the piece ends here
+        if tl.load(values + 4) != 0:  # The piece ends here.
             inside |= odd
             odd = tl.zeros([TILE, TILE], tl.int1)
         edge += 1
