@@ -38,7 +38,8 @@ def test_examples_run(page, shapes, checkpoint):
     shutil.copytree(checkpoint.parent, "output")
     Image.open("train/0001.png").save("photo.jpg")
     if page.name == "export.md":
-        assert run("export", "--ckpt", checkpoint, "--format=torchscript", "--output=model.pt") == 0
+        for format, name in (("torchscript", "model.pt"), ("pt2", "model.pt2")):
+            assert run("export", "--ckpt", checkpoint, "--format", format, "--output", name) == 0
     code = [f"import sys; sys.path.insert(0, {str(ROOT)!r})", *blocks(page, "python")]
     Path("example.py").write_text("\n".join(code))
     result = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True)
@@ -61,7 +62,7 @@ def test_commands_names_and_links_exist(page):
         assert target.exists(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
 
 
 def test_added_keys_and_shipped_configs_are_listed():

@@ -190,7 +190,8 @@ class DetectronCheckpointer:
 
     def _check_conventions(self, weights: WeightsFile) -> None:
         values = flatten(self.cfg)
-        if differing := [key for key, value in weights.conventions.items() if values[key] != value]:
+        wanted = flatten(self.cfg.derive(weights.conventions))
+        if differing := [key for key in weights.conventions if values[key] != wanted[key]]:
             raise DetlibError(
                 f"{weights.path} needs another {', '.join(differing)} than the model was built "
                 "with. Set MODEL.WEIGHT to this file before building the model."

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from detlib.config import Config
+from detlib.config.foreign_weights import foreign_class_names
 from detlib.formats.names import match_names
 from detlib.pretrained.weights_file import WeightsFile
 
@@ -28,12 +29,16 @@ def with_rows_by_name(
     """
     tensors = dict(weights.tensors)
     old, new = weights.classes, cfg.MODEL.CLASS_NAMES
+    if weights.foreign and weights.foreign.classes == len(new) and not match_names(new, old):
+        old = foreign_class_names(cfg, weights)  # It was most likely trained on this same data.
     if old and new and old != new:
         sources = _sources(old, new)
         one_stage = any(".cls_tower." in key for key in tensors)
         for key, tensor in weights.tensors.items():
             layer = _ROI_LAYER.search(key)
-            is_agnostic = ".bbox_pred." in key and cfg.MODEL.CLS_AGNOSTIC_BBOX_REG
+            is_agnostic = ".bbox_pred." in key and len(tensor) != 4 * (len(old) + 1)
+            if ".bbox_pred." in key and key in state and len(state[key]) != 4 * (len(new) + 1):
+                is_agnostic = True
             if layer and not is_agnostic and len(tensor) % (len(old) + 1) == 0:
                 tensors[key] = _roi_rows(tensor, len(old), sources, layer[1] == "cls_score")
             elif one_stage and ".cls_logits." in key and len(tensor) % len(old) == 0:
@@ -48,6 +53,10 @@ def with_rows_by_name(
             if tensor.size(axis) == len(old):
                 rows = tensor.movedim(axis, 0)
                 tensors[key] = _picked(rows, _sources(old, new), rows.mean(0)).movedim(0, axis)
+    old, new = weights.stuff, cfg.MODEL.PANOPTIC.STUFF_NAMES
+    for key, tensor in weights.tensors.items():
+        if ".stuff_logits." in key and old and new and old != new:
+            tensors[key] = _roi_rows(tensor, len(old), _sources(old, new), is_score=True)
     return dataclasses.replace(weights, tensors=tensors)
 
 

@@ -13,7 +13,7 @@ from detlib.pretrained.weights_file import WeightsFile
 logger = logging.getLogger(__name__)
 
 _CLASS_LAYERS = re.compile(r"predictor\.(cls_score|bbox_pred|mask_fcn_logits)\.")
-_OPTIONAL = re.compile(r"\.cell_anchors\.|num_batches_tracked$")
+_OPTIONAL = re.compile(r"\.cell_anchors\.|num_batches_tracked$|^rpn\.positives\.")
 _ADDED = re.compile(r"\.offset\.|^backbone\.body\.norm\.")  # No ImageNet file has these.
 _STAGE = re.compile(r"layer\d+")
 
@@ -53,6 +53,8 @@ def load_weights(model: nn.Module, weights: WeightsFile, *, complete: bool) -> N
     sources = {key: _match_key(key, available) for key in state}
     one_stage = any(".cls_tower." in key for key in state)
     anchors = {key for key in state if ".cell_anchors." in key}  # The config gives them.
+    alternatives = weights.foreign.alternatives if weights.foreign else {}
+    epsilon = _chosen_epsilon(model, weights)
     loaded, missing, renewed, misfits = {}, [], [], []
     for key, source in sources.items():
         if source is None:
@@ -60,12 +62,18 @@ def load_weights(model: nn.Module, weights: WeightsFile, *, complete: bool) -> N
                 missing.append(key)
             continue
         tensor = weights.tensors[source]
+        if source in alternatives and alternatives[source].shape == state[key].shape:
+            tensor = alternatives[source]
         fits = tensor.shape == state[key].shape
         by_class = _CLASS_LAYERS.search(key) or (one_stage and ".cls_logits." in key)
         if key in anchors:
             if complete and not _same_anchors(tensor, state[key]):
                 misfits.append(f"{key}: trained with other ANCHOR_SIZES or ASPECT_RATIOS")
-        elif not complete and not fits and (by_class or ".predictor." in key):
+        elif (
+            not complete
+            and not fits
+            and (by_class or ".predictor." in key or ".stuff_logits." in key)
+        ):
             renewed.append(key)
         elif not fits:
             misfits.append(f"{key}: {list(tensor.shape)} there, {list(state[key].shape)} here")
@@ -76,7 +84,8 @@ def load_weights(model: nn.Module, weights: WeightsFile, *, complete: bool) -> N
             layer, _, name = key.rpartition(".")
             # Our frozen batch norm, like upstream's, has no epsilon of its own.
             if name == "running_var" and not hasattr(model.get_submodule(layer), "eps"):
-                loaded[key] = tensor.float() + weights.epsilon_of(source.rpartition(".")[0])
+                own = weights.epsilon_of(source.rpartition(".")[0])
+                loaded[key] = tensor.float() + (own if epsilon is None else epsilon)
 
     if misfits:
         raise DetlibError(
@@ -110,6 +119,20 @@ def load_weights(model: nn.Module, weights: WeightsFile, *, complete: bool) -> N
     ):
         if keys:
             logger.info("%s: %s", meaning, ", ".join(_layers(keys)))
+
+
+def _chosen_epsilon(model: nn.Module, weights: WeightsFile) -> float | None:
+    """`MODEL.RESNETS.NORM_EPSILON`, if it is set. A detlib checkpoint has had its own added."""
+    cfg = getattr(model, "cfg", None)
+    if cfg is not None and cfg.MODEL.RESNETS.NORM_EPSILON >= 0 and not weights.is_detlib:
+        return float(cfg.MODEL.RESNETS.NORM_EPSILON)
+    if weights.foreign and weights.foreign.epsilon_is_a_guess:
+        logger.info(
+            "%s does not record its norms' epsilon, so it is taken to be 1e-5. If the model was "
+            "built from torchvision's COCO_V1 weights, set MODEL.RESNETS.NORM_EPSILON 0.",
+            weights.path.name,
+        )
+    return None
 
 
 def _same_anchors(saved: Tensor, own: Tensor) -> bool:

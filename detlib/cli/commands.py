@@ -67,3 +67,9 @@ def demo(arguments: Namespace) -> None:
     from detlib.demo import run_demo
 
     run_demo(arguments.output, tuple(arguments.overrides))
+
+
+def zoo(arguments: Namespace) -> None:
+    from detlib.pretrained.zoo import listing
+
+    print(listing())

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from detlib import __version__
 
-_WEIGHTS = "a weights file, or a run's folder for its best weights"
+_WEIGHTS = "a weights file, a zoo:// name, or a run's folder for its best weights"
 
 
 def _path(text: str) -> Path:
@@ -101,6 +101,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     for launched in (train, test, benchmark):
         launched.add_argument("--local-rank", "--local_rank", type=int, help=argparse.SUPPRESS)
+
+    command("zoo", "List the COCO-trained models that --ckpt and MODEL.WEIGHT can name.", None)
 
     demo = command("demo", "Train and test a small Mask R-CNN on generated shapes.", None)
     demo.add_argument("--output", type=_path, default=Path("demo_output"), metavar="DIR")

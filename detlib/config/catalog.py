@@ -26,6 +26,7 @@ _BUILT_IN_CLASSES = ("COCODataset", "PascalVOCDataset", "CityScapesDataset")
 _PATHS = {
     "ann_file": "the COCO annotation file",
     "root": "its images in",
+    "panoptic": "the panoptic file",
     "data_dir": "the Pascal VOC folder",
     "img_dir": "the images in",
     "ann_dir": "the annotations in",
@@ -49,6 +50,11 @@ def _built_in() -> dict[str, dict[str, Any]]:
         for prefix, kind in (("", "instances"), ("keypoints_", "person_keypoints")):
             file = f"coco/annotations/{kind}_{split}{year}.json"
             add(f"{prefix}coco_{year}_{split}", "COCODataset", ann_file=file, root=images)
+    for split in ("train", "val"):
+        files = {"ann_file": "instances", "panoptic": "panoptic"}
+        files = {key: f"coco/annotations/{kind}_{split}2017.json" for key, kind in files.items()}
+        for ending in ("panoptic", "panoptic_separated"):  # The second is detectron2's name.
+            add(f"coco_2017_{split}_{ending}", "COCODataset", root=f"coco/{split}2017", **files)
     for split in ("train", "val", "test"):
         for year in ("2007", "2012"):
             folder = f"voc/VOC{year}"
@@ -134,7 +140,8 @@ class DatasetSpec:
             )
         if "ann_file" not in paths or paths["ann_file"].exists():
             missing = next(path for path in paths.values() if not path.exists())
-            raise DetlibError(f"The image folder {missing} does not exist.")
+            kind = "file" if missing == paths.get("panoptic") else "image folder"
+            raise DetlibError(f"The {kind} {missing} does not exist.")
         raise DetlibError(
             f"The dataset {self.entry!r} is not a catalog name, and there is no file "
             f"{paths['ann_file']}.{suggest(self.entry, _built_in())}\n{_OWN_DATA}"
@@ -146,7 +153,7 @@ class DatasetSpec:
 
         def read() -> Annotations:
             if self.factory == "COCODataset":
-                return read_coco(paths["ann_file"], fields)
+                return read_coco(paths["ann_file"], fields, paths.get("panoptic"))
             if self.factory == "PascalVOCDataset":
                 return read_voc(paths["data_dir"], self.args.get("split"), paths.get("img_dir"))
             options = self.args["split"], self.args.get("mode", "mask"), self.args.get("mini")
@@ -188,7 +195,7 @@ def locate_dataset(cfg: Config, entry: str) -> DatasetSpec:
 
 
 def _at_path(entry: str) -> DatasetSpec:
-    file, _, folder = entry.partition("::")
+    file, folder, panoptic = (*entry.split("::", 2), "", "")[:3]
     path, images = find_path(_absolute(file)), folder and find_path(_absolute(folder))
     folders = [part.lower() for part in path.parts[-3:-1]]
     if path.suffix.lower() == ".txt" and folders == ["imagesets", "main"] and path.is_file():
@@ -199,7 +206,12 @@ def _at_path(entry: str) -> DatasetSpec:
             arguments = {"data_dir": path, "split": None, "img_dir": images}
             return DatasetSpec(entry, path.name, "PascalVOCDataset", arguments)
         path = _only_json_in(path)
-    return DatasetSpec(entry, path.stem, "COCODataset", {"ann_file": path, "root": images})
+    arguments = {
+        "ann_file": path,
+        "root": images,
+        "panoptic": panoptic and find_path(_absolute(panoptic)),
+    }
+    return DatasetSpec(entry, path.stem, "COCODataset", arguments)
 
 
 def _only_json_in(folder: Path) -> Path:

@@ -9,6 +9,8 @@ from detlib.config.defaults import BUILT_IN_KEYS, default_config
 from detlib.config.families import detector_name
 from detlib.config.node import Config
 from detlib.errors import DetlibError, bullets, shortened
+from detlib.structures.conventions import CONVENTIONS
+from detlib.structures.label_map import IGNORED
 from detlib.utils.nested import flatten
 
 # Space-separated key patterns, the test for each value (or each item of one), and its wording.
@@ -16,25 +18,25 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     (
         "*.IMS_PER_BATCH *.ACCUMULATE_STEPS *.LOG_PERIOD *.MIN_ITER INPUT.M*_SIZE_* *_TOP_N* "
         "*.BATCH_SIZE_PER_IMAGE *.DETECTIONS_PER_IMG *RESOLUTION *.POOLER_SCALES *_CHANNELS "
-        "*.ANCHOR_STRIDE* *.ASPECT_RATIOS *.PIXEL_STD *.BBOX_REG_WEIGHTS *_HEAD_DIM *DILATION "
+        "*.ANCHOR_STRIDE* *.ASPECT_RATIOS *.PIXEL_STD *_DIM *DILATION "
         "*.CONV_LAYERS *.RESNETS.NUM_GROUPS *.WIDTH_PER_GROUP *.DEFORMABLE_GROUPS *OCTAVE "
         "*.BBOX_AUG.SCALES *.BBOX_AUG.MAX_SIZE *.KEYPOINT_SIGMAS *KEYPOINT_HEAD.NUM_CLASSES "
-        "SOLVER.EPOCHS INPUT.ZOOM_TRAIN",
+        "SOLVER.EPOCHS INPUT.ZOOM_TRAIN *HEADS.BBOX_REG_WEIGHTS *NET.BBOX_REG_WEIGHTS",
         lambda value: value > 0,
         "above 0",
     ),
     (
-        "SEED SOLVER.BASE_LR SOLVER.BIAS_LR_FACTOR SOLVER.WEIGHT_DECAY* SOLVER.CLIP_GRAD_NORM "
+        "SEED SOLVER.BASE_LR SOLVER.BIAS_LR_FACTOR SOLVER.WEIGHT_DECAY *_DECAY_BIAS *_GRAD_NORM "
         "SOLVER.*_PERIOD SOLVER.WARMUP_ITERS SOLVER.STEPS SOLVER.GAMMA *.NUM_WORKERS "
         "*.SIZE_DIVISIBILITY *.NUM_CLASSES *_SAMPLING_RATIO *.FREEZE_CONV_BODY_AT "
         "INPUT.BRIGHTNESS INPUT.CONTRAST INPUT.SATURATION *.BBOX_REG_BETA SOLVER.MAX_ITER "
         "SOLVER.KEEP_CHECKPOINTS SOLVER.VALIDATIONS SOLVER.PATIENCE "
-        "SOLVER.BACKBONE_LR_FACTOR",
+        "SOLVER.BACKBONE_LR_FACTOR *.PANOPTIC.LOSS_WEIGHT *.STUFF_AREA",
         lambda value: value >= 0,
         "0 or more",
     ),
     (
-        "*_IOU_THRESHOLD *.POSITIVE_FRACTION *_FLIP_PROB_TRAIN *.SCORE_THRESH "
+        "*IOU_THRESHOLD* *.OVERLAP_THRESH *.POSITIVE_FRACTION *_FLIP_PROB_TRAIN *.SCORE_THRESH "
         "*.POSTPROCESS_MASKS_THRESHOLD SOLVER.WARMUP_FACTOR *.INFERENCE_TH *.LOSS_ALPHA",
         lambda value: 0 <= value <= 1,
         "from 0 to 1",
@@ -55,7 +57,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "at most 100,000",
     ),
     (
-        "*_CHANNELS *_HEAD_DIM *.CONV_LAYERS *.WIDTH_PER_GROUP *.ANCHOR_STRIDE*",
+        "*_CHANNELS *_DIM *.CONV_LAYERS *.WIDTH_PER_GROUP *.ANCHOR_STRIDE*",
         lambda value: value <= 16_384,
         "at most 16,384",
     ),
@@ -68,10 +70,17 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     ("*.BATCH_SIZE_PER_IMAGE", lambda value: value <= 10**7, "at most 10,000,000"),
     ("INPUT.ZOOM_TRAIN *.ASPECT_RATIOS", lambda value: 0.01 <= value <= 100, "from 0.01 to 100"),
     ("INPUT.BIT_DEPTH", lambda value: value == 0 or 8 <= value <= 16, "0, or from 8 to 16"),
+    (
+        "*.NORM_EPSILON *.WEIGHT_DECAY_NORM *.REPEAT_THRESHOLD",
+        lambda value: value == -1 or 0 <= value <= 1,
+        "-1, or from 0 to 1",
+    ),
+    ("*.PANOPTIC.NUM_CLASSES", lambda value: value <= IGNORED, f"at most {IGNORED}"),
     ("*.PRIOR_PROB", lambda value: 0 < value < 1, "between 0 and 1"),
     ("INPUT.HUE", lambda value: 0 <= value <= 0.5, "from 0 to 0.5"),
 ]
 _CHOICES = {
+    "MODEL.CONVENTIONS": tuple(CONVENTIONS),
     "SOLVER.WARMUP_METHOD": ("linear", "constant"),
     "MODEL.BACKBONE.NORM": ("frozen", "batch", "group"),
     "MODEL.BACKBONE.PYRAMID": ("auto", "fpn"),
@@ -83,13 +92,14 @@ _LENGTHS = {
     "INPUT.PIXEL_STD": 3,
     "INPUT.ZOOM_TRAIN": 2,
     "MODEL.ROI_HEADS.BBOX_REG_WEIGHTS": 4,
+    "MODEL.RETINANET.BBOX_REG_WEIGHTS": 4,
     "MODEL.RESNETS.STAGE_WITH_DCN": 4,
 }
 _NOT_EMPTY = "INPUT.MIN_SIZE_TRAIN *.ANCHOR_S* *.ASPECT_RATIOS *.POOLER_SCALES *.CONV_LAYERS"
 
 
 def check_config(cfg: Config) -> None:
-    problems = list(_problems(cfg))
+    problems = cfg.foreign_problems() or list(_problems(cfg))
     if len(problems) == 1:
         raise DetlibError(problems[0])
     if problems:
@@ -121,6 +131,7 @@ def _problems(cfg: Config) -> Iterator[str]:
         if cfg.MODEL[name].BG_IOU_THRESHOLD > cfg.MODEL[name].FG_IOU_THRESHOLD:
             yield f"MODEL.{name}.BG_IOU_THRESHOLD must not be above FG_IOU_THRESHOLD."
     yield from _family_problems(cfg)
+    yield from _cascade_problems(cfg.MODEL.CASCADE)
     solver = cfg.SOLVER
     if solver.ACCUMULATE_STEPS > 0 and solver.IMS_PER_BATCH % solver.ACCUMULATE_STEPS:
         yield (
@@ -139,6 +150,16 @@ def _problems(cfg: Config) -> Iterator[str]:
                 yield f"TEST.EXPECTED_RESULTS rows are [task, metric, [mean, std]], not {row!r}."
 
 
+def _cascade_problems(cascade: Config) -> Iterator[str]:
+    def is_sound(row: Any) -> bool:
+        is_four = isinstance(row, tuple | list) and len(row) == 4
+        return is_four and all(isinstance(x, int | float) and x > 0 for x in row)
+
+    rows = cascade.BBOX_REG_WEIGHTS
+    if not rows or len(rows) != len(cascade.IOU_THRESHOLDS) or not all(map(is_sound, rows)):
+        yield "MODEL.CASCADE.BBOX_REG_WEIGHTS needs 4 numbers above 0 for each of IOU_THRESHOLDS."
+
+
 def _family_problems(cfg: Config) -> Iterator[str]:
     model = cfg.MODEL
     if "FBNet" in model.BACKBONE.CONV_BODY or model.FBNET != default_config().MODEL.FBNET:
@@ -151,6 +172,8 @@ def _family_problems(cfg: Config) -> Iterator[str]:
     has_instance_heads = model.MASK_ON or model.KEYPOINT_ON or model.ROI_HEADS.EXTRA_HEADS
     if name in ("RetinaNet", "ProposalNetwork") and has_instance_heads:
         yield "Masks and keypoints need ROI heads, which RPN_ONLY and RETINANET_ON leave out."
+    if model.PANOPTIC_ON and not (model.MASK_ON and model.RPN.USE_FPN):
+        yield "MODEL.PANOPTIC_ON needs MODEL.MASK_ON and a feature pyramid."
     has_rpn = name in ("GeneralizedRCNN", "ProposalNetwork")
     if has_rpn and (len(model.RPN.ANCHOR_STRIDE) > 1) != model.RPN.USE_FPN:
         yield "MODEL.RPN.USE_FPN must be True if, and only if, ANCHOR_STRIDE has several entries."

@@ -6,11 +6,14 @@ import numpy as np
 
 from detlib.config.catalog import locate_dataset
 from detlib.config.families import classes_section, detector_name
+from detlib.config.foreign_weights import foreign_class_names
 from detlib.config.node import Config
 from detlib.errors import DetlibError
 from detlib.formats.annotations import Annotations
 from detlib.formats.names import Names, class_name, match_names
+from detlib.pretrained.coco_names import STUFF
 from detlib.pretrained.weights_file import WeightsFile
+from detlib.structures.label_map import IGNORED
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +36,8 @@ def settle_classes(cfg: Config, weights: WeightsFile | None) -> None:
     names, origin = tuple(map(class_name, model.CLASS_NAMES)), "MODEL.CLASS_NAMES"
     if not names:
         names, origin = _names_on_disk(cfg, cfg.DATASETS.TRAIN).classes, "the training data"
+        if weights and weights.foreign:
+            recorded = () if names else foreign_class_names(cfg, weights)
         if recorded and (not names or set(names) == set(recorded)):
             names, origin = recorded, "the checkpoint"
         _drop_heads_without_labels(cfg)
@@ -53,6 +58,8 @@ def settle_classes(cfg: Config, weights: WeightsFile | None) -> None:
     model[section].NUM_CLASSES = len(names) + 1 if names else count or _count_in(cfg, weights)
     if model.KEYPOINT_ON:
         _settle_keypoints(cfg, weights)
+    if model.PANOPTIC_ON:
+        _settle_stuff(cfg, weights)
 
 
 def _drop_heads_without_labels(cfg: Config) -> None:
@@ -79,6 +86,8 @@ def classes_without(cfg: Config, kind: str) -> tuple[str, ...]:
 
 def _count_in(cfg: Config, weights: WeightsFile | None) -> int:
     retinanet = cfg.MODEL.RETINANET
+    if weights and weights.foreign:
+        return weights.foreign.classes + 1
     for key, tensor in weights.tensors.items() if weights else ():
         if detector_name(cfg) == "RetinaNet" and key.endswith("cls_logits.weight"):
             return len(tensor) // (len(retinanet.ASPECT_RATIOS) * retinanet.SCALES_PER_OCTAVE) + 1
@@ -100,10 +109,29 @@ def _settle_keypoints(cfg: Config, weights: WeightsFile | None) -> None:
             f"MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES is {head.NUM_CLASSES}, "
             f"but the data has {len(names)} keypoints."
         )
-    head.NUM_CLASSES = len(names) or head.NUM_CLASSES
+    head.NUM_CLASSES = len(names) or (weights.keypoints if weights else 0) or head.NUM_CLASSES
     if len(cfg.TEST.KEYPOINT_SIGMAS) not in (0, head.NUM_CLASSES):
         raise DetlibError(
             f"TEST.KEYPOINT_SIGMAS needs a value for each of the {head.NUM_CLASSES} keypoints."
+        )
+
+
+def _settle_stuff(cfg: Config, weights: WeightsFile | None) -> None:
+    section = cfg.MODEL.PANOPTIC
+    names = section.STUFF_NAMES = (
+        section.STUFF_NAMES
+        or _names_on_disk(cfg, cfg.DATASETS.TRAIN).stuff
+        or (weights.stuff if weights else ())
+        or _names_on_disk(cfg, cfg.DATASETS.TEST[:1]).stuff
+    )
+    if names:
+        section.NUM_CLASSES = len(names) + 1
+    section.NUM_CLASSES = (
+        section.NUM_CLASSES or (weights.stuff_classes if weights else 0) or len(STUFF) + 1
+    )
+    if section.NUM_CLASSES > IGNORED:
+        raise DetlibError(
+            f"A panoptic model has at most {IGNORED - 1} classes of stuff, not {len(names)}."
         )
 
 
@@ -115,4 +143,5 @@ def _names_on_disk(cfg: Config, entries: tuple[str, ...]) -> Names:
     for names in found:
         known = match_names(names.classes, classes)
         classes += [name for name in names.classes if name not in known]
-    return Names(tuple(classes), next((x.keypoints for x in found if x.keypoints), ()))
+    stuff = tuple(dict.fromkeys(name for names in found for name in names.stuff))
+    return Names(tuple(classes), next((x.keypoints for x in found if x.keypoints), ()), stuff)

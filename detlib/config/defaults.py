@@ -5,6 +5,7 @@ from typing import Any
 
 from detlib.config.node import Config
 from detlib.errors import DetlibError
+from detlib.structures.conventions import UPSTREAM_NAME
 from detlib.utils.nested import flatten
 
 _C = Config()
@@ -22,10 +23,13 @@ _C.MODEL.DEVICE = "auto"  # "auto": CUDA if there is a GPU, else the CPU
 _C.MODEL.COMPILE = False  # detlib: torch.compile on the backbone and the dense head
 _C.MODEL.CUDA_GRAPHS = True  # detlib: replay steps of recurring shapes as CUDA graphs
 _C.MODEL.WEIGHT = ""  # a path, a URL, catalog://... or hf://owner/name
+_C.MODEL.CONVENTIONS = UPSTREAM_NAME  # detlib: or "detectron2" or "torchvision"; weights bring it
+_C.MODEL.FROM_WEIGHTS = ()  # detlib: a record of the keys that another library's weights have set
 _C.MODEL.CLASS_NAMES = ()  # detlib: labels 1, 2, ... Empty: from the data or the checkpoint
 _C.MODEL.KEYPOINT_NAMES = ()  # detlib: they tell which swap in a mirror. Empty: from the data
 _C.MODEL.MASK_ON = False
 _C.MODEL.KEYPOINT_ON = False
+_C.MODEL.PANOPTIC_ON = False  # detlib: add a semantic head, and merge its stuff with the masks
 _C.MODEL.RETINANET_ON = False
 _C.MODEL.RPN_ONLY = False
 _C.MODEL.CLS_AGNOSTIC_BBOX_REG = False
@@ -59,6 +63,8 @@ _C.DATALOADER = Config()
 _C.DATALOADER.NUM_WORKERS = 4
 _C.DATALOADER.SIZE_DIVISIBILITY = 0  # pad to a multiple of this; with an FPN, also of 32
 _C.DATALOADER.ASPECT_RATIO_GROUPING = True
+_C.DATALOADER.FILTER_EMPTY_ANNOTATIONS = False  # detlib: train on no image that has no objects
+_C.DATALOADER.REPEAT_THRESHOLD = -1.0  # detlib: repeat classes in a smaller share of the images
 
 _C.MODEL.BACKBONE = Config()
 _C.MODEL.BACKBONE.CONV_BODY = "R-50-C4"
@@ -81,6 +87,7 @@ _C.MODEL.RESNETS.WIDTH_PER_GROUP = 64
 _C.MODEL.RESNETS.STRIDE_IN_1X1 = True
 _C.MODEL.RESNETS.TRANS_FUNC = "BottleneckWithFixedBatchNorm"
 _C.MODEL.RESNETS.STEM_FUNC = "StemWithFixedBatchNorm"
+_C.MODEL.RESNETS.NORM_EPSILON = -1.0  # detlib: that of the loaded batch norms. -1: by the file
 _C.MODEL.RESNETS.RES5_DILATION = 1
 _C.MODEL.RESNETS.BACKBONE_OUT_CHANNELS = 1024
 _C.MODEL.RESNETS.RES2_OUT_CHANNELS = 256
@@ -93,6 +100,7 @@ _C.MODEL.RPN = Config()
 _C.MODEL.RPN.NAME = "RPN"  # detlib: a registered proposal head
 _C.MODEL.RPN.USE_FPN = False
 _C.MODEL.RPN.RPN_HEAD = "SingleConvRPNHead"
+_C.MODEL.RPN.TWO_CONVS = False  # detlib: a second 3 x 3 convolution in that head
 _C.MODEL.RPN.ANCHOR_SIZES = (32, 64, 128, 256, 512)
 _C.MODEL.RPN.ANCHOR_STRIDE = (16,)
 _C.MODEL.RPN.ASPECT_RATIOS = (0.5, 1.0, 2.0)
@@ -147,6 +155,11 @@ _C.MODEL.ROI_BOX_HEAD.DILATION = 1
 _C.MODEL.ROI_BOX_HEAD.CONV_HEAD_DIM = 256
 _C.MODEL.ROI_BOX_HEAD.NUM_STACKED_CONVS = 4
 
+# The stages of the CascadeBoxHead after its first, which follows ROI_HEADS.
+_C.MODEL.CASCADE = Config()
+_C.MODEL.CASCADE.IOU_THRESHOLDS = (0.6, 0.7)  # detlib
+_C.MODEL.CASCADE.BBOX_REG_WEIGHTS = ((20.0, 20.0, 10.0, 10.0), (30.0, 30.0, 15.0, 15.0))  # detlib
+
 _C.MODEL.ROI_MASK_HEAD = _roi_head("ResNet50Conv5ROIFeatureExtractor", "MaskRCNNC4Predictor")
 _C.MODEL.ROI_MASK_HEAD.NAME = "MaskHead"  # detlib: a registered instance head
 _C.MODEL.ROI_MASK_HEAD.SKIPPED_CLASSES = ()  # detlib: they get empty masks; follows the data
@@ -166,6 +179,15 @@ _C.MODEL.ROI_KEYPOINT_HEAD.RESOLUTION = 14
 _C.MODEL.ROI_KEYPOINT_HEAD.NUM_CLASSES = 17  # left at this, it follows the data
 _C.MODEL.ROI_KEYPOINT_HEAD.SHARE_BOX_FEATURE_EXTRACTOR = True
 
+_C.MODEL.PANOPTIC = Config()
+_C.MODEL.PANOPTIC.STUFF_NAMES = ()  # detlib: labels 1, 2, ... Empty: from the data or checkpoint
+_C.MODEL.PANOPTIC.NUM_CLASSES = 0  # detlib: the stuff, and one for all objects. 0: as the names
+_C.MODEL.PANOPTIC.CONV_DIM = 128  # detlib
+_C.MODEL.PANOPTIC.LOSS_WEIGHT = 0.5  # detlib
+_C.MODEL.PANOPTIC.SCORE_THRESH = 0.5  # detlib: the least that an object needs to be merged
+_C.MODEL.PANOPTIC.OVERLAP_THRESH = 0.5  # detlib: an object is left out if more of it is taken
+_C.MODEL.PANOPTIC.STUFF_AREA = 4096  # detlib: the fewest pixels that a segment of stuff has
+
 _C.MODEL.RETINANET = Config()
 _C.MODEL.RETINANET.NUM_CLASSES = 0  # as ROI_BOX_HEAD.NUM_CLASSES
 _C.MODEL.RETINANET.ANCHOR_SIZES = (32, 64, 128, 256, 512)
@@ -177,6 +199,8 @@ _C.MODEL.RETINANET.SCALES_PER_OCTAVE = 3
 _C.MODEL.RETINANET.USE_C5 = True
 _C.MODEL.RETINANET.NUM_CONVS = 4
 _C.MODEL.RETINANET.BBOX_REG_WEIGHT = 4.0  # divides the box loss
+_C.MODEL.RETINANET.USE_GN = False  # detlib: group norm in the towers
+_C.MODEL.RETINANET.BBOX_REG_WEIGHTS = (10.0, 10.0, 5.0, 5.0)  # detlib: those of the box coder
 _C.MODEL.RETINANET.BBOX_REG_LOSS = "smooth_l1"  # detlib: as the RPN's
 _C.MODEL.RETINANET.BBOX_REG_BETA = 0.11
 _C.MODEL.RETINANET.PRE_NMS_TOP_N = 1000
@@ -217,6 +241,7 @@ _C.SOLVER.BACKBONE_LR_FACTOR = 1.0  # detlib: scales the rate of the backbone's 
 _C.SOLVER.MOMENTUM = 0.9
 _C.SOLVER.WEIGHT_DECAY = 0.0005
 _C.SOLVER.WEIGHT_DECAY_BIAS = 0.0
+_C.SOLVER.WEIGHT_DECAY_NORM = -1.0  # detlib: for the parameters of norms. -1: as for any others
 _C.SOLVER.CLIP_GRAD_NORM = 0.0  # detlib: the most the gradients' L2 norm may be; 0: no limit
 _C.SOLVER.DECAY = "steps"  # detlib: by GAMMA at each of STEPS; "cosine"; or a registered one
 _C.SOLVER.GAMMA = 0.1

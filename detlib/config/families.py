@@ -1,6 +1,8 @@
 """Which detector a config names, and where that detector keeps its settings."""
 
 from detlib.config.node import Config
+from detlib.structures.conventions import CONVENTIONS, Conventions
+from detlib.structures.panoptic import MergeRules
 
 
 def detector_name(cfg: Config) -> str:
@@ -31,3 +33,16 @@ def detection_limit(cfg: Config) -> int:
     if detector_name(cfg) == "RetinaNet":
         return int(for_others)
     return int(max(for_roi_heads, for_others))  # A user's detector may follow either.
+
+
+def conventions_of(cfg: Config) -> Conventions:
+    return CONVENTIONS[cfg.MODEL.CONVENTIONS]
+
+
+def merge_rules(cfg: Config) -> MergeRules | None:
+    """None unless the model is a panoptic one."""
+    if not cfg.MODEL.PANOPTIC_ON:
+        return None
+    section = cfg.MODEL.PANOPTIC
+    names = section.STUFF_NAMES or tuple(f"stuff {n}" for n in range(1, section.NUM_CLASSES))
+    return MergeRules(names, section.SCORE_THRESH, section.OVERLAP_THRESH, section.STUFF_AREA)

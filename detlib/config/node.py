@@ -4,49 +4,26 @@ Text is converted to the type of the key it sets, so `1` suits a float, `true` a
 string and `800` a tuple.
 """
 
-import ast
-import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from types import EllipsisType
 from typing import Any
 
 import yaml
 from yacs.config import CfgNode
 
+from detlib.config import detectron2
 from detlib.config.files import find_base, find_config_file, is_shipped, read_config_file
 from detlib.config.sources import Sources
+from detlib.config.values import convert, literal
 from detlib.errors import DetlibError, shortened, suggest
 from detlib.utils.nested import flatten
-
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
-_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
-_LARGEST = 2**53  # A float holds every whole number below this.
-_EXPECTED = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
-
-# What a sequence holds, where its default does not show it. None: anything.
-_ITEM_TYPES: dict[str, type | None] = {
-    "DATASETS.TRAIN": str,
-    "DATASETS.TEST": str,
-    "DATASETS.FIELDS": str,
-    "MODEL.ROI_MASK_HEAD.SKIPPED_CLASSES": str,
-    "MODEL.ROI_KEYPOINT_HEAD.SKIPPED_CLASSES": str,
-    "MODEL.ROI_HEADS.EXTRA_HEADS": str,
-    "MODEL.CLASS_NAMES": str,
-    "MODEL.KEYPOINT_NAMES": str,
-    "TEST.KEYPOINT_SIGMAS": float,
-    "MODEL.RETINANET.ANCHOR_SIZES": float,
-    "MODEL.RPN.ANCHOR_SIZES": None,
-    "SOLVER.STEPS": int,
-    "TEST.BBOX_AUG.SCALES": int,
-    "TEST.EXPECTED_RESULTS": None,
-}
 
 
 class Config(CfgNode):
     def merge_from_file(self, cfg_filename: str | os.PathLike[str]) -> None:
         """Merge a YAML file, after any that its `_BASE_` names. Bare names find shipped files."""
+        self.__dict__.pop("_detectron2", None)
         self._merge_file(find_config_file(cfg_filename), ())
 
     def _merge_file(self, path: Path, children: tuple[Path, ...]) -> None:
@@ -57,6 +34,12 @@ class Config(CfgNode):
                 if base.resolve() in chain:
                     raise DetlibError(f"its _BASE_ leads back to {base}.")
                 self._merge_file(base, chain)
+            if detectron2.is_detectron2_config(values):
+                self.__dict__.setdefault("_detectron2", {})
+            if "_detectron2" in self.__dict__:
+                values = self._from_detectron2(
+                    values, lambda key: not detectron2.is_detectron2_key(key)
+                )
             self.set_values(values, by_user=not is_shipped(path))
         except (OSError, yaml.YAMLError, DetlibError, RecursionError) as error:
             raise DetlibError(f"In the config file {path}: {error}") from error
@@ -66,7 +49,28 @@ class Config(CfgNode):
             raise DetlibError(
                 f"Overrides come as KEY VALUE pairs, but one has no value: {list(cfg_list)}."
             )
-        self.set_values(dict(zip(cfg_list[::2], cfg_list[1::2], strict=True)))
+        values = dict(zip(cfg_list[::2], cfg_list[1::2], strict=True))
+        if "_detectron2" in self.__dict__:  # Its keys work too, unless they are also ours.
+            values = self._from_detectron2(values, lambda key: True)
+        self.set_values(values)
+
+    def _from_detectron2(
+        self, values: Mapping[str, Any], stays: Callable[[str], bool]
+    ) -> dict[str, Any]:
+        """What `values` change, in our keys. A key of ours that `stays` is passed on as it is."""
+        known, earlier = flatten(self), self.__dict__["_detectron2"]
+        own = {key: value for key, value in values.items() if key in known and stays(key)}
+        given = self.__dict__["_detectron2"] = earlier | {
+            k: values[k] for k in values if k not in own
+        }
+        before = detectron2.translate(earlier)[0] if earlier else {}
+        after = detectron2.translate(given)[0]
+        return {key: x for key, x in after.items() if key not in before or before[key] != x} | own
+
+    def foreign_problems(self) -> list[str]:
+        """What detlib cannot honour in a file of detectron2's. An override may yet mend it."""
+        given = self.__dict__.get("_detectron2")
+        return detectron2.translate(given)[1] if given else []
 
     def set_values(self, values: Mapping[str, Any], by_user: bool = True) -> None:
         """Set dotted keys. As yacs's merges do, this also works on a frozen node."""
@@ -76,7 +80,7 @@ class Config(CfgNode):
             for section in sections:
                 node = node.get(section) if isinstance(node, dict) else None
             if isinstance(node, CfgNode) and name not in node and node.is_new_allowed():
-                node[name] = _literal(value)
+                node[name] = literal(value)
             elif not isinstance(node, dict) or name not in node:
                 raise DetlibError(f"Unknown config key {key}.{self._nearest(str(key))}")
             elif not isinstance(node[name], dict):
@@ -129,67 +133,3 @@ class Config(CfgNode):
         if len(same_name) == 1:
             return f" Did you mean {same_name[0]}?"
         return suggest(key, keys) or " A key of your own needs detlib.config.add_keys first."
-
-
-def convert(key: str, value: Any, like: Any) -> Any:
-    """`value` as the type of `like`, the key's present value."""
-    if not isinstance(like, tuple | list):
-        return _scalar(key, value, type(like)) if type(like) in _EXPECTED else _literal(value)
-    kind = _ITEM_TYPES.get(key, type(like[0]) if like else None)
-    items = _items(key, value, kind)
-    if kind in _EXPECTED:
-        return type(like)(_scalar(key, item, kind) for item in items)
-    return type(like)(_literal(item) for item in items)
-
-
-def _items(key: str, value: Any, kind: type | None) -> Sequence[Any]:
-    if not isinstance(value, str):
-        return value if isinstance(value, tuple | list) else [value]
-    text = value.strip()
-    if text and kind is str and text[0] not in "([\"'":
-        return [text]  # It is one name or path, which may hold commas.
-    inner = text[1:-1] if text[:1] + text[-1:] in ("()", "[]") else text
-    try:
-        if kind is str:
-            # Backslashes are parts of paths here, and escape nothing.
-            inner = inner.replace("\\", "\\\\") if '"' in inner else inner
-            return list(yaml.load(f"[{inner}]", yaml.BaseLoader))
-        return list(yaml.load(f"[{inner}]".replace("(", "[").replace(")", "]"), yaml.BaseLoader))
-    except (yaml.YAMLError, RecursionError):
-        raise DetlibError(f"{key} must be a list such as (a, b), not {value!r}.") from None
-
-
-def _scalar(key: str, value: Any, kind: Any) -> Any:
-    try:
-        if isinstance(value, tuple | list | dict):
-            raise ValueError
-        if kind is str:
-            if "\0" in str(value) or len(str(value).encode(errors="surrogateescape")) > 4096:
-                raise ValueError
-            if key.endswith(("_NAMES", "SKIPPED_CLASSES")):  # A class may be called anything.
-                return str(value)
-            text = "" if value in (None, "None", "null", "~") else str(value)
-            quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
-            return text[1:-1] if quoted else text
-        if kind is bool:
-            return _BOOLEANS[str(value).strip().lower()]
-        number = float(value)
-        if isinstance(value, bool) or not math.isfinite(number) or kind(number) != number:
-            raise ValueError
-    except (KeyError, TypeError, ValueError, OverflowError):
-        shown = shortened(repr(value))
-        raise DetlibError(f"{key} must be {_EXPECTED[kind]}, not {shown}.") from None
-    if kind is int and abs(number) >= _LARGEST:
-        raise DetlibError(f"{key} must be below {_LARGEST:,}, not {shortened(value)}.")
-    return kind(number)
-
-
-def _literal(value: Any) -> Any:
-    """A value for a key that has no type to go by."""
-    if isinstance(value, tuple | list):
-        return type(value)(_literal(item) for item in value)
-    try:
-        parsed = ast.literal_eval(value) if isinstance(value, str) else value
-    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
-        return value
-    return value if isinstance(parsed, bytes | complex | set | EllipsisType) else parsed

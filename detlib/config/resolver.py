@@ -9,8 +9,10 @@ from detlib.config.checks import check_config
 from detlib.config.classes import settle_classes
 from detlib.config.defaults import default_config
 from detlib.config.families import detector_name
+from detlib.config.foreign_weights import follow_foreign_weights
 from detlib.config.limits import follow_the_data
-from detlib.config.node import Config, convert
+from detlib.config.node import Config
+from detlib.config.values import convert
 from detlib.config.weights import describe_weights
 from detlib.pretrained.timm_models import PREFIX
 from detlib.pretrained.weights_file import WeightsFile
@@ -55,6 +57,8 @@ def resolve(cfg: Config, weights: WeightsFile | None = None) -> Config:
         weights = describe_weights(cfg)
     if weights is not None:
         cfg.set_values(weights.conventions)
+        if weights.foreign:
+            follow_foreign_weights(cfg, weights.foreign)
     cfg.MODEL.DEVICE = str(resolve_device(cfg.MODEL.DEVICE))
     if _has_pyramid(cfg):
         loader = cfg.DATALOADER

@@ -15,8 +15,10 @@ from detlib.formats.image_checks import check_images
 from detlib.formats.image_folder import find_images
 from detlib.formats.images import read_image
 from detlib.formats.names import match_names
+from detlib.formats.panoptic import rows_of
 from detlib.structures import BoxList, Keypoints, SegmentationMask
 from detlib.structures.keypoint import PERSON_NAMES, mirror_order
+from detlib.structures.label_map import IGNORED, SEMANTIC, LabelMap
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +40,7 @@ class AnnotatedDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
         self.annotations = data = annotations
         self.transforms = transforms
         self.with_masks = self.with_keypoints = True
+        self.stuff: tuple[str, ...] = ()  # The model's classes of stuff, if it has a semantic head.
         self.part = ""  # If the file's images were split, this names the side.
         self.bit_depth = 0  # The least that a 16-bit image is taken to hold.
         if not data.file_names:
@@ -107,6 +110,21 @@ class AnnotatedDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
         by_category = np.array([label_of.get(c["name"], 0) for c in data.categories], np.int64)
         self.labels = by_category[data.category_indices]
 
+    def use_stuff(self, names: Sequence[str]) -> None:
+        """Give each item a `LabelMap`, whose stuff is numbered by `names`, from 1."""
+        labels = self.annotations.panoptic
+        if labels is None:
+            return
+        matches = match_names(labels.stuff, names)
+        if unknown := [name for name in labels.stuff if name not in matches]:
+            raise DetlibError(
+                f"{labels.path} has stuff that the model does not know:{bullets(unknown)}"
+            )
+        self.stuff = tuple(names)
+        self.stuff_labels = np.array(
+            [0 if row["isthing"] else matches[row["name"]] + 1 for row in labels.categories]
+        )
+
     def report_training_gaps(self) -> None:
         """Log the objects that training leaves out, or trains without a mask."""
         data = self.annotations
@@ -158,6 +176,10 @@ class AnnotatedDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
             target.add_field(name, torch.from_numpy(values[objects]))
         for name, values in data.image_fields.items():
             target.image_fields[name] = torch.tensor(values[position])
+        if self.stuff and data.panoptic is not None:
+            segments = data.panoptic.segments(data.image_ids[position], size)
+            by_row = np.append(self.stuff_labels[segments.table[:, 1]], IGNORED)
+            target.image_fields[SEMANTIC] = LabelMap(by_row[rows_of(segments)])
         target = target.clip_to_image(remove_empty=False)
         return *augment(self.transforms, image, target), index
 

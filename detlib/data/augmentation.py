@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 from detlib import ops
 from detlib.errors import DetlibError
 from detlib.formats.images import to_tensor
-from detlib.structures import BoxList, Keypoints, SegmentationMask
+from detlib.structures import BoxList, Keypoints, LabelMap, SegmentationMask
 from detlib.structures.keypoint import mirror_order
 from detlib.structures.packing import masks_of
 
@@ -66,13 +66,18 @@ def _apply_v2(transform: v2.Transform, image: Any, target: BoxList) -> tuple[Ima
     if target.has_field("keypoints") and len(target):
         sample["keypoints"] = _points_with_axes(target, canvas)
 
+    maps = {name: x for name, x in target.image_fields.items() if isinstance(x, LabelMap)}
+    # A transform fills new pixels with 0, so the labels are shifted until `IGNORED` is that.
+    sample["maps"] = {name: tv_tensors.Mask(x.labels + 1) for name, x in maps.items()}
     pixels, sample = transform(tv_tensors.Image(pixels), sample)
     image = _as_image(pixels)
     kept, boxes = sample["labels"], sample["boxes"]
     boxes = v2.functional.convert_bounding_box_format(boxes, new_format="XYXY").as_subclass(Tensor)
     boxes = boxes.clamp(min=0).minimum(boxes.new_tensor(image.size * 2))
     moved = BoxList(torch.cat([boxes[:, :2], boxes[:, 2:] - 1], 1), image.size)
-    moved.image_fields = target.image_fields
+    moved.image_fields = target.image_fields | {
+        name: LabelMap(x.as_subclass(Tensor) - 1) for name, x in sample["maps"].items()
+    }
     moved.extra_fields = target[kept].resize(image.size).extra_fields
     if "masks" in sample:
         moved.add_field("masks", SegmentationMask(sample["masks"], image.size, "mask"))

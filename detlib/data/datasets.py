@@ -23,8 +23,11 @@ class COCODataset(AnnotatedDataset):
         transforms: Any = None,
         decode: bool = False,
         annotations: Annotations | None = None,
+        panoptic: PathLike | None = None,
     ) -> None:
-        annotations = annotations or read_coco(Path(ann_file))
+        annotations = annotations or read_coco(
+            Path(ann_file), (), Path(panoptic) if panoptic else None
+        )
         super().__init__(annotations, Path(root) if root else None, transforms, decode)
         if remove_images_without_annotations:
             self.keep_images_with(self.trainable, 1)

@@ -91,6 +91,12 @@ def _open(cfg: Config, spec: DatasetSpec, is_train: bool, decode: bool = False) 
         logger.info(
             "%s: using the %d images with 10 or more labelled keypoints", spec.name, len(dataset)
         )
+    elif (is_train or holds_out(cfg)) and cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
+        taught = dataset.annotations.teaches()["keypoints" if cfg.MODEL.KEYPOINT_ON else "boxes"]
+        if (
+            dataset.trainable & taught
+        ).any():  # Otherwise, the checks that follow say what is wrong.
+            dataset.keep_images_with(dataset.trainable & taught, 1)
     return dataset
 
 
@@ -179,6 +185,11 @@ def check_trainable(cfg: Config, training_sets: Sequence[Any]) -> None:
     counts: dict[str, Counter[str]] = {kind: Counter() for kind in ("boxes", *HEADS)}
     for dataset in training_sets:
         data = with_classes(cfg, dataset).annotations
+        if cfg.MODEL.PANOPTIC_ON and data.panoptic is None:
+            raise DetlibError(
+                f"MODEL.PANOPTIC_ON is True, but {data.path} has no stuff. Name a panoptic JSON "
+                "file, or instances.json::images::panoptic.json."
+            )
         used, names = np.isin(data.images, dataset.indices), np.array(["", *dataset.classes])
         labelled.update(_by_class(names, dataset.labels[used]))
         for kind, objects in (data.teaches() | {"boxes": True}).items():
@@ -221,4 +232,6 @@ def with_classes(cfg: Config, dataset: Any) -> Any:
             dataset.use_classes(model.CLASS_NAMES)
         if model.KEYPOINT_ON:
             dataset.use_keypoints(model.KEYPOINT_NAMES, model.ROI_KEYPOINT_HEAD.NUM_CLASSES)
+        if model.PANOPTIC_ON:
+            dataset.use_stuff(model.PANOPTIC.STUFF_NAMES)
     return dataset

@@ -44,7 +44,8 @@ class BatchMaker(torch.utils.data.Dataset[Any]):
             images = to_image_list(pixels, self.size_divisibility, plan.at_least)
             if not self.packed:
                 return images, targets, tuple(plan.indices)
-            packed = pack_targets(targets, self.bucketed) if self.with_targets else None
+            canvas = images.tensors.shape[2:]
+            packed = pack_targets(targets, self.bucketed, canvas) if self.with_targets else None
             return Batch(pack_images(images), packed, plan.indices)
         except DetlibError as error:
             return error  # Raised here, it would reach the user wrapped in a traceback.

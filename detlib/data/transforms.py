@@ -1,19 +1,23 @@
 """Resizing and augmentation. Images stay uint8 RGB; the model normalises them on its device."""
 
+import functools
 import itertools
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn import functional as F
 from torchvision.transforms.v2 import functional as colour
 
-from detlib.config import Config
+from detlib import ops
+from detlib.config import Config, conventions_of
+from detlib.data.resizing import resize, resized_shape
 from detlib.formats.images import to_tensor
 from detlib.structures import BoxList
+from detlib.structures.conventions import UPSTREAM, Conventions
 
 _JITTERS = {
     "BRIGHTNESS": colour.adjust_brightness,
@@ -23,23 +27,6 @@ _JITTERS = {
 }
 _SHRINKING_STEP = 0.84  # A batch's canvas shrinks by a power of this.
 _LEAST_VISIBLE = 0.2  # So much of an object's box must be in a crop, for it to stay.
-
-
-def resized_shape(height: int, width: int, min_size: int, max_size: int) -> tuple[int, int]:
-    """The shorter side becomes `min_size`, or less if the longer would pass `max_size`."""
-    short, long = min(height, width), max(height, width)
-    if long / short * min_size > max_size:
-        min_size = max(1, round(max_size * short / long))
-    other = int(min_size * long / short)
-    return (min_size, other) if height <= width else (other, min_size)
-
-
-def resize(image: Tensor, shape: tuple[int, int]) -> Tensor:
-    """Antialiased bilinear, within one grey level of Pillow's and several times faster."""
-    if image.shape[1:] == shape:
-        return image
-    batch = image.permute(1, 2, 0).contiguous()[None].permute(0, 3, 1, 2)
-    return F.interpolate(batch, shape, mode="bilinear", antialias=True)[0]
 
 
 def _random_crop(
@@ -64,12 +51,15 @@ class Transform:
     flip_probabilities: tuple[float, float] = (0.0, 0.0)  # The horizontal one comes first.
     jitter: Sequence[tuple[str, float]] = ()
     zoom: Sequence[float] = (1.0, 1.0)  # It never enlarges `shape`, so graphs keep few shapes.
+    conventions: Conventions = UPSTREAM
+    # With this, pixels come out as normalised floats, which resizing has not rounded.
+    normalising: Callable[[Tensor], Tensor] | None = None
 
     def shape(self, height: int, width: int, min_size: int | None = None) -> tuple[int, int]:
         min_size = min_size or self.min_sizes[0]
-        return (
-            resized_shape(height, width, min_size, self.max_size) if min_size else (height, width)
-        )
+        if not min_size:
+            return height, width
+        return resized_shape(height, width, min_size, self.max_size, self.conventions.sizing)
 
     def __call__(
         self, image: Image.Image | Tensor, target: BoxList | None = None, seed: int | None = None
@@ -78,6 +68,8 @@ class Transform:
         rng = random.Random(random.getrandbits(64) if seed is None else seed)
         min_size, zoom = self._draw_scale(rng)
         pixels = to_tensor(image)
+        if target is not None:
+            target = target.following(self.conventions)
         height, width = self.shape(pixels.size(1), pixels.size(2), min_size)
         if zoom > 1:
             pixels, target = _random_crop(pixels, target, zoom, rng)
@@ -94,7 +86,9 @@ class Transform:
             flips = list(filter(target.get_field("keypoints").can_flip, flips))
         if flips:  # This comes before the resize, which mostly enlarges.
             pixels = pixels.flip([2 - axis for axis in flips])
-        pixels = resize(pixels, (height, width))
+        if self.normalising is not None and not pixels.is_floating_point():
+            pixels = self.normalising(pixels)
+        pixels = resize(pixels, (height, width), self.conventions.antialias)
         if target is not None:
             target = target.resize((pixels.size(2), pixels.size(1)))
             for axis in flips:
@@ -123,16 +117,32 @@ class Transform:
         return list(itertools.islice(seeds, count))
 
 
+def _normalised(
+    mean: Sequence[float], std: Sequence[float], bgr255: bool, pixels: Tensor
+) -> Tensor:
+    sides, (scale, shift) = list(pixels.shape[1:]), ops.pixel_affine(mean, std, bgr255)
+    with ops.force_kernels(False):
+        return ops.normalise(
+            pixels[None], torch.tensor([sides]), scale, shift, bgr255, sides, torch.float32
+        )[0]
+
+
 def build_transforms(cfg: Config, is_train: bool = True) -> Transform:
-    inputs = cfg.INPUT
+    inputs, conventions = cfg.INPUT, conventions_of(cfg)
     if not is_train:
-        return Transform((inputs.MIN_SIZE_TEST,), inputs.MAX_SIZE_TEST)
+        normalising = None
+        if not conventions.antialias:  # torchvision resizes floats.
+            values = inputs.PIXEL_MEAN, inputs.PIXEL_STD, inputs.TO_BGR255
+            normalising = functools.partial(_normalised, *values)
+        sizes = (inputs.MIN_SIZE_TEST,), inputs.MAX_SIZE_TEST
+        return Transform(*sizes, conventions=conventions, normalising=normalising)
     return Transform(
         inputs.MIN_SIZE_TRAIN,
         inputs.MAX_SIZE_TRAIN,
         (inputs.HORIZONTAL_FLIP_PROB_TRAIN, inputs.VERTICAL_FLIP_PROB_TRAIN),
         [(name, inputs[name]) for name in _JITTERS if inputs[name] > 0],
         inputs.ZOOM_TRAIN,
+        conventions,
     )
 
 

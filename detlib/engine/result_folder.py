@@ -25,12 +25,15 @@ class ResultFolder:
     A failure to write is kept in `failure`, so that the scores can still be shown.
     """
 
-    def __init__(self, folder: Path, source: dict[str, Any], settings: str) -> None:
+    def __init__(
+        self, folder: Path, source: dict[str, Any], settings: str, more: Sequence[str] = ()
+    ) -> None:
+        """`more` names the files that only some tests write."""
         self.failure: DetlibError | None = None
         self._outputs = Outputs(folder, moves="anything")
         # Nothing tells whether a model in memory has changed, so it counts as new each time.
         weights = source.get("weights_id") or uuid.uuid4().hex
-        names = [*RESULT_FILES, "metrics.json", *map(_picture, range(PICTURES))]
+        names = [*RESULT_FILES, "metrics.json", *more, *map(_picture, range(PICTURES))]
         origin = fingerprint(weights, source["data_id"], settings)
         try:
             self._outputs.claim(dict.fromkeys(names, origin))
@@ -40,7 +43,7 @@ class ResultFolder:
     def write(self, name: str, contents: bytes) -> None:
         if self.failure is None:
             try:
-                self._outputs.write(name, contents)
+                self._outputs.write(name, contents, durable="/" not in name)
             except DetlibError as error:
                 self.failure = error
 

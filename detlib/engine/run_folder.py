@@ -31,7 +31,13 @@ def checkpoint_to_resume(cfg: Config) -> WeightsFile | None:
     """The last checkpoint in OUTPUT_DIR. Weights that a new run would overwrite are an error."""
     folder = Path(cfg.OUTPUT_DIR)
     if latest := last_checkpoint(folder):
-        return read_weights(latest)
+        weights = read_weights(latest)
+        if weights.foreign:
+            raise DetlibError(
+                f"{folder.absolute()} holds a run of {weights.foreign.library}'s, which training "
+                f"could overwrite. Choose a new OUTPUT_DIR, and start from MODEL.WEIGHT {latest}."
+            )
+        return weights
     found = [*periodic_checkpoints(folder), *folder.glob("model_final.pth")]
     if not (folder / "config.yml").is_file():
         found += folder.glob(BEST)

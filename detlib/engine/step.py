@@ -107,7 +107,7 @@ class TrainStep:
             if isinstance(targets, Targets):
                 part = _rows_of(targets, rows)._replace(edges=targets.edges)
             else:
-                part = pack_targets(targets[rows], bucketed=self.uses_graphs)
+                part = pack_targets(targets[rows], self.uses_graphs, images.pixels.shape[2:])
             parts.append((_rows_of(images, rows), part))
         return map_tensors(lambda x: x.to(self.strategy.device, non_blocking=True), parts)
 

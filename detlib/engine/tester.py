@@ -14,10 +14,11 @@ from PIL import Image
 from torch import nn
 from tqdm import tqdm
 
-from detlib import distributed, precision
+from detlib import distributed
 from detlib.config import Config, resolve
 from detlib.config.catalog import dataset_entries, dataset_names
 from detlib.config.classes import training_annotations
+from detlib.config.families import conventions_of, merge_rules
 from detlib.config.resolver import checked, resolved_with
 from detlib.data.build import inference_loader
 from detlib.data.from_config import open_datasets, record_training_data
@@ -27,7 +28,8 @@ from detlib.engine.encoding import encode_all
 from detlib.engine.result_folder import PICTURES, ResultFolder
 from detlib.errors import DetlibError
 from detlib.evaluation import check_expected_results, evaluate, image_results
-from detlib.evaluation.results import proposal_results
+from detlib.evaluation.panoptic import picture_names
+from detlib.evaluation.results import panoptic_results, proposal_results
 from detlib.graphs import GraphRunner
 from detlib.inference.batching import detect_batches
 from detlib.inference.loading import (
@@ -42,6 +44,7 @@ from detlib.inference.result import Prediction
 from detlib.inference.step import evaluating, inference_step, uses_graphs
 from detlib.modeling import Detector
 from detlib.precision import Strategy, strategy_of
+from detlib.precision.float32 import Float32
 from detlib.structures import BoxList
 from detlib.utils.devices import resolve_device, seed_device
 from detlib.utils.files import PathLike
@@ -103,7 +106,12 @@ class Tester:
             source, folder = self.trained.source | self.sources[name], None
             if output:
                 settings = fingerprint(settings_id(self.cfg), self.precision)
-                folder = ResultFolder(output / "inference" / name, source, settings)
+                folder = ResultFolder(
+                    output / "inference" / name,
+                    source,
+                    settings,
+                    picture_names(dataset) if getattr(dataset, "stuff", ()) else (),
+                )
             write = folder.write if folder else None
             metrics = evaluate(self.cfg, dataset, results, write, overlap_note(source))
             scores[name] = {**metrics, "precision": self.precision, "source": source}
@@ -157,19 +165,24 @@ class Tester:
         loader = inference_loader(cfg, dataset, shard=distributed.shard())
         threshold = cfg.MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS_THRESHOLD
         share = sum(len(plan.indices) for plan in loader.plans())
+        conventions, rules = conventions_of(cfg), merge_rules(cfg)
         drawn, samples = spread(share, PICTURES), {}
 
         def at_original_size() -> Iterator[tuple[int, BoxList]]:
             batches = itertools.takewhile(lambda _: not stopping(), loader)
-            for number, (index, found) in enumerate(detect_batches(self._step, strategy, batches)):
+            for number, (index, found) in enumerate(
+                detect_batches(self._step, strategy, batches, conventions)
+            ):
                 info = dataset.get_img_info(index)
                 found = found.resize((info["width"], info["height"]))
                 if number in drawn:
-                    prediction = Prediction(found, trained.classes, threshold)
+                    prediction = Prediction(found, trained.classes, threshold, rules=rules)
                     samples[index] = prediction.above(_LEAST_SCORE_DRAWN)
                 yield index, found
 
         encode: Any = functools.partial(image_results, mask_threshold=threshold)
+        if rules is not None and getattr(dataset, "stuff", None):
+            encode = functools.partial(panoptic_results, mask_threshold=threshold, rules=rules)
         outrun = strategy.device.type == "cuda" and cfg.MODEL.MASK_ON and share >= _MANY_IMAGES
         results = encode_all(
             proposal_results if trained.model.proposals_only else encode,
@@ -183,7 +196,7 @@ class Tester:
 
 def _as_it_is(model: nn.Module) -> Strategy:
     """A strategy that changes nothing, for a model that none has prepared."""
-    strategy = precision.build("float32", next(model.parameters()).device)
+    strategy = Float32(next(model.parameters()).device)
     strategy.prepare(model)
     return strategy
 

@@ -13,6 +13,7 @@ from detlib.config import Config, detection_limit
 from detlib.data import PascalVOCDataset
 from detlib.errors import DetlibError, bullets
 from detlib.evaluation.coco import coco_scores
+from detlib.evaluation.panoptic import panoptic_json, panoptic_scores, picture_names
 from detlib.evaluation.proposals import proposal_recall
 from detlib.evaluation.results import Rows
 from detlib.evaluation.voc import voc_scores
@@ -20,7 +21,14 @@ from detlib.utils.memory import without_gc
 
 logger = logging.getLogger(__name__)
 
-RESULT_FILES = ("bbox.json", "segm.json", "keypoints.json", "box_proposals.pth", "result.txt")
+RESULT_FILES = (
+    "bbox.json",
+    "segm.json",
+    "keypoints.json",
+    "box_proposals.pth",
+    "result.txt",
+    "panoptic.json",
+)
 Write = Callable[[str, bytes], None]  # It takes a file's name and its contents.
 
 
@@ -43,6 +51,8 @@ def evaluate(
     tasks: dict[str, Rows] = {}
     for index in sorted(results):
         for task, rows in results[index].items():
+            if task == "panoptic":
+                continue
             # A class that the file does not list has no id there, and nothing to be scored on.
             known = (row for row in rows if row["category_id"] in dataset.category_ids)
             tasks.setdefault(task, []).extend({"image_id": index, **row} for row in known)
@@ -62,6 +72,14 @@ def evaluate(
         )
         bound = "" if task == "keypoints" else f"  (up to {limit} detections an image)"
         _log(task, metrics[task], bound + note)
+    if merged := {i: results[i]["panoptic"] for i in sorted(results) if "panoptic" in results[i]}:
+        if write is not None:
+            names = picture_names(dataset)
+            for index, result in merged.items():
+                write(names[index], result["png"])
+            write("panoptic.json", msgspec.json.encode(panoptic_json(dataset, merged)))
+        metrics["panoptic"], per_class["panoptic"] = panoptic_scores(dataset, merged)
+        _log("panoptic", metrics["panoptic"], note)
     if isinstance(dataset, PascalVOCDataset):
         metrics["voc"], per_class["voc"] = voc_scores(dataset, tasks["bbox"])
         _log("voc", metrics["voc"], note)

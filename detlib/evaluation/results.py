@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
+from detlib.evaluation.panoptic import panoptic_result
 from detlib.structures import BoxList, encode_masks
+from detlib.structures.panoptic import MergeRules, merge
 
 Rows = list[dict[str, Any]]
 
@@ -30,6 +32,14 @@ def image_results(detections: BoxList, mask_threshold: float = 0.5) -> dict[str,
         ]
         for task, (key, values) in columns.items()
     }
+
+
+def panoptic_results(
+    detections: BoxList, mask_threshold: float, rules: MergeRules
+) -> dict[str, Any]:
+    """`image_results`, and the merged segments."""
+    merged = panoptic_result(merge(detections, rules, mask_threshold))
+    return {**image_results(detections, mask_threshold), "panoptic": merged}
 
 
 def proposal_results(proposals: BoxList) -> dict[str, Any]:

@@ -7,24 +7,27 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from detlib.config import Config
-from detlib.data.transforms import resized_shape
-from detlib.export.serving import named_outputs
+from detlib.config import Config, conventions_of
+from detlib.data.resizing import resized_shape
+from detlib.export.serving import NamedOutputs
 from detlib.modeling import Detector
 from detlib.structures import Images
+from detlib.structures.label_map import SEMANTIC
 
 
 class Resample(nn.Module):
-    """Antialiased resizing along one axis, as a sum of a few gathers: TensorRT cannot antialias."""
+    """Resizing along one axis, as a sum of a few gathers: TensorRT cannot antialias."""
 
     places: Tensor
     weights: Tensor
 
-    def __init__(self, axis: int, length: int, resized: int) -> None:
+    def __init__(self, axis: int, length: int, resized: int, antialias: bool) -> None:
         super().__init__()
         self.axis, self.is_needed = axis, length != resized
         identity = torch.eye(length)[None, None]
-        matrix = F.interpolate(identity, (resized, length), mode="bilinear", antialias=True)[0, 0]
+        matrix = F.interpolate(identity, (resized, length), mode="bilinear", antialias=antialias)[
+            0, 0
+        ]
         weights, places = matrix.topk(int((matrix > 0).sum(1).max()), dim=1)
         self.taps = places.size(1)
         self.register_buffer("places", places.T.contiguous())
@@ -52,9 +55,13 @@ class BatchedModel(nn.Module):
     ) -> None:
         super().__init__()
         self.batch, (self.height, self.width) = batch, size
-        inputs = cfg.INPUT
-        height, width = resized_shape(size[0], size[1], inputs.MIN_SIZE_TEST, inputs.MAX_SIZE_TEST)
-        self.down, self.across = Resample(2, size[0], height), Resample(3, size[1], width)
+        inputs, conventions = cfg.INPUT, conventions_of(cfg)
+        height, width = resized_shape(
+            size[0], size[1], inputs.MIN_SIZE_TEST, inputs.MAX_SIZE_TEST, conventions.sizing
+        )
+        self.down = Resample(2, size[0], height, conventions.antialias)
+        self.across = Resample(3, size[1], width, conventions.antialias)
+        self.outputs = NamedOutputs(cfg)
         self.model: Any = model
         self.names = list(names)
         self.register_buffer("sizes", torch.tensor([[height, width]]))
@@ -71,14 +78,17 @@ class BatchedModel(nn.Module):
         pixels = self.across(self.down(images.to(self.sizes.device).float()))
         pixels = self.model.normalizer.affine(pixels)
         found = self.model.detect(Images(pixels, self.sizes.expand(images.size(0), 2)))
-        values = named_outputs(found, self.ratios)
+        values = self.outputs(found, self.ratios)
         # After an overflow the first row counts, so that its NaN is not taken for "nothing there".
         counts = torch.maximum(found.valid.long().sum(1), (~found.finite).long())
         return [values[name] for name in self.names] + [counts]
 
 
 def one_at_a_time(
-    exported: Callable[[Tensor], Sequence[Tensor]], images: Sequence[Tensor], batch: int
+    exported: Callable[[Tensor], Sequence[Tensor]],
+    images: Sequence[Tensor],
+    batch: int,
+    names: Sequence[str],
 ) -> Callable[[Tensor], Sequence[Tensor]]:
     """Run `images` in batches. The function returned gives the real rows of any one of them."""
     results = {}
@@ -86,5 +96,8 @@ def one_at_a_time(
         members = [images[(start + offset) % len(images)] for offset in range(batch)]
         *outputs, counts = exported(torch.stack(members))
         for row, image in enumerate(members):
-            results[id(image)] = [output[row, : counts[row]] for output in outputs]
+            results[id(image)] = [
+                x[row] if name == SEMANTIC else x[row, : counts[row]]
+                for name, x in zip(names, outputs, strict=True)
+            ]
     return lambda image: results[id(image)]

@@ -146,6 +146,7 @@ def _write_and_compare(
         "classes": list(cfg.MODEL.CLASS_NAMES),
         "num_classes": num_classes(cfg),
         "outputs": list(outputs),
+        "stuff": list(cfg.MODEL.PANOPTIC.STUFF_NAMES),
         "keypoints": list(cfg.MODEL.KEYPOINT_NAMES),
         "needs": "only standard ONNX operators" if is_onnx else "torchvision's operators",
     }
@@ -157,7 +158,7 @@ def _write_and_compare(
     backend.write(served, draft, metadata)
     exported, images = backend.load(draft, strategy.device), verify.probe_images(cfg, form.size)
     if form.batch:
-        exported = one_at_a_time(exported, list(images.values()), form.batch)
+        exported = one_at_a_time(exported, list(images.values()), form.batch, list(outputs))
     eager = ServingModel(cfg, trained.model, list(outputs))
     with torch.no_grad(), strategy.autocast():
         compared = verify.compare(exported, eager, list(outputs), images, dtype, form.output)

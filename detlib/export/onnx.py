@@ -18,6 +18,7 @@ from detlib.export.batched import BatchedModel
 from detlib.export.serving import ServingModel
 from detlib.modeling.selection import DetectionSelector
 from detlib.structures.image_list import round_up
+from detlib.structures.label_map import SEMANTIC
 
 try:
     import onnx
@@ -49,9 +50,8 @@ def _of_fixed_size(model: BatchedModel, outputs: list[str]) -> Any:
         if isinstance(selector, DetectionSelector):
             selector.most_candidates = max(tensorrt.MOST_IN_TOP_K, selector.limit)
     file = _export(model, (model.example(),), None, ["images"], outputs)
-    for (
-        node
-    ) in file.graph.node:  # Any order suits an unsorted TopK, and TensorRT asks for this one.
+    # Any order suits an unsorted TopK, and TensorRT asks for this one.
+    for node in file.graph.node:
         for setting in node.attribute:
             if (node.op_type, setting.name) == ("TopK", "sorted"):
                 setting.i = 1
@@ -82,7 +82,11 @@ def _of_any_size(model: ServingModel, outputs: list[str]) -> Any:
     for axis, name in ((1, "height"), (2, "width")):
         merged.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = name
     for output in merged.graph.output:
-        output.type.tensor_type.shape.dim[0].dim_param = "detections"
+        sides = output.type.tensor_type.shape.dim
+        if output.name == SEMANTIC:
+            sides[1].dim_param, sides[2].dim_param = "rows", "columns"
+        else:
+            sides[0].dim_param = "detections"
     return merged
 
 

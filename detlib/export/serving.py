@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from detlib import ops
-from detlib.config import Config
+from detlib.config import Config, conventions_of
+from detlib.data.resizing import resized_sides
 from detlib.modeling import Detector
 from detlib.modeling.backbone.resnet import Bottleneck, Folded, Stem
 from detlib.modeling.layers import FrozenBatchNorm2d
@@ -26,14 +27,13 @@ class Resize(nn.Module):
         self.multiple = max(1, cfg.DATALOADER.SIZE_DIVISIBILITY)
         self.least_blocks = 1  # Each padded side is at least so many multiples.
         self.affine: Any = affine
+        self.sizing, self.antialias = conventions_of(cfg).sizing, conventions_of(cfg).antialias
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        # `data.transforms.resized_shape` in tensor ops, so that no branch is fixed by an example.
         sides = torch.stack(
             [torch.full([1], image.size(1)), torch.full([1], image.size(2))], 1
         ).double()
-        capped = torch.round(self.max_size * sides.min() / sides.max()).clamp(1, self.min_size)
-        size = torch.floor(capped * sides / sides.min()).long()
+        size = resized_sides(sides, self.min_size, self.max_size, self.sizing)
         blocks: list[int] = (
             ((size[0] + self.multiple - 1) // self.multiple).clamp(min=self.least_blocks).tolist()
         )
@@ -42,7 +42,9 @@ class Resize(nn.Module):
         if not torch.jit.is_scripting():
             _assume_sizes(shape, padding, blocks, self.least_blocks)
         pixels = image.to(self.affine.scale.device)[None].float()
-        pixels = self.affine(F.interpolate(pixels, shape, mode="bilinear", antialias=True))
+        pixels = self.affine(
+            F.interpolate(pixels, shape, mode="bilinear", antialias=self.antialias)
+        )
         ratios = (sides / size).float().flip(1).repeat(1, 2)
         return (
             F.pad(pixels, [0, padding[1], 0, padding[0]]),
@@ -61,11 +63,11 @@ def _assume_sizes(shape: list[int], padding: list[int], blocks: list[int], least
 
 
 class Detect(nn.Module):
-    """Gives the outputs that `names` lists, each with a row for each detection of the one image."""
+    """Gives the outputs that `names` lists, for the one image and without the padding."""
 
     def __init__(self, model: Detector, names: Sequence[str]) -> None:
         super().__init__()
-        self.model, self.names = model, list(names)
+        self.model, self.names, self.outputs = model, list(names), NamedOutputs(model.cfg)
 
     def forward(self, pixels: Tensor, size: Tensor, ratios: Tensor) -> list[Tensor]:
         found = self.model.detect(Images(pixels, size))
@@ -73,27 +75,61 @@ class Detect(nn.Module):
         # is the sign of a network that has overflowed.
         broken = (~found.finite & ~found.valid.any()).reshape(1)
         rows = torch.cat([torch.nonzero(found.valid[0]), torch.nonzero(broken)])[:, 0]
-        values = named_outputs(found, ratios)
-        return [values[name][0].index_select(0, rows) for name in self.names]
+        values, results = self.outputs(found, ratios), []
+        for name in self.names:
+            value = values[name][0]
+            results.append(value if name == "semantic" else value.index_select(0, rows))
+        return results
 
 
-def named_outputs(found: Detections, ratios: Tensor) -> dict[str, Tensor]:
-    """[B, D, ...] values in the original images' pixels, given [B, 4] `ratios` to those."""
-    values = {
-        "boxes": found.boxes * ratios[:, None],
-        "scores": torch.where(found.finite, found.scores, float("nan")),
-        "labels": found.labels,
-    }
-    masks, keypoints = found.masks, found.keypoints
-    if masks is not None:
-        values["masks"] = masks
-    if keypoints is not None:
-        values["keypoints"] = keypoints * F.pad(ratios[:, None, None, :2], [0, 1], value=1.0)
-    fields = found.fields
-    if fields is not None:
-        for name, field in fields.items():
-            values[name] = field.float() if field.is_floating_point() else field.long()
-    return values
+class NamedOutputs(nn.Module):
+    """[B, D, ...] values in the original images' pixels, given [B, 4] `ratios` to those.
+
+    `semantic` alone has no row for each detection.
+    """
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        conventions = conventions_of(cfg)
+        self.continuous, self.shift = conventions.continuous, conventions.keypoint_shift
+
+    def forward(self, found: Detections, ratios: Tensor) -> dict[str, Tensor]:
+        boxes = ops.scale_boxes(found.boxes, ratios[:, None], self.continuous)
+        values = {
+            "boxes": torch.where(found.valid[..., None], boxes, 0.0),
+            "scores": torch.where(found.finite, found.scores, float("nan")),
+            "labels": found.labels,
+        }
+        masks, keypoints, fields, maps = (
+            found.masks,
+            found.keypoints,
+            found.fields,
+            found.image_fields,
+        )
+        if masks is not None:
+            values["masks"] = masks
+        if keypoints is not None:
+            values["keypoints"] = ops.scale_keypoints(
+                keypoints, ratios[:, None, None, :2], self.shift
+            )
+        if fields is not None:
+            for name, field in fields.items():
+                values[name] = field.float() if field.is_floating_point() else field.long()
+        if maps is not None:
+            if "semantic" in maps:
+                values["semantic"] = _without_padding(maps["semantic"], maps["input_size"])
+        return values
+
+
+def _without_padding(logits: Tensor, sizes: Tensor) -> Tensor:
+    """Maps of the same shape that span their images exactly, as a mask spans its box."""
+    height, width, device = logits.size(2), logits.size(3), logits.device
+    rows, columns = torch.ones([height], device=device), torch.ones([width], device=device)
+    # A cell covers 4 x 4 pixels, and `grid_sample` spans a map from -1 to 1.
+    y = (rows.cumsum(0) - 0.5) * sizes[:, :1] / (2 * rows.sum() ** 2) - 1
+    x = (columns.cumsum(0) - 0.5) * sizes[:, 1:] / (2 * columns.sum() ** 2) - 1
+    grid = torch.stack([x[:, None].expand(-1, height, -1), y[..., None].expand(-1, -1, width)], 3)
+    return F.grid_sample(logits, grid, "bilinear", "border", False)
 
 
 class ServingModel(nn.Module):
@@ -115,7 +151,7 @@ def example_outputs(model: Detector) -> dict[str, Tensor]:
     device = model.normalizer.like_weights.device
     pixels = torch.zeros(1, 3, 64, 64, dtype=torch.uint8, device=device)
     found = model.detect(Images(pixels, torch.full((1, 2), 64, device=device)))
-    values = named_outputs(found, torch.ones(1, 4, device=device))
+    values = NamedOutputs(model.cfg)(found, torch.ones(1, 4, device=device))
     return {name: value[0] for name, value in values.items()}
 
 

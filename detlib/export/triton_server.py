@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
+from detlib.structures.label_map import SEMANTIC
+
 
 def model_config(
     outputs: Mapping[str, Tensor], batch: int | None, size: Sequence[int] | None
@@ -18,6 +20,8 @@ def model_config(
     for index, (name, example) in enumerate(outputs.items()):
         kind = "TYPE_FP32" if example.is_floating_point() else "TYPE_INT64"
         shape = [len(example) if batch else -1, *example.shape[1:]]
+        if name == SEMANTIC:
+            shape = [len(example), -1, -1]
         lines.append(f'output {{ name: "{name}__{index}" data_type: {kind} dims: {shape} }}')
     if batch:
         count = f'name: "count__{len(outputs)}" data_type: TYPE_INT64 dims: [1]'

@@ -11,9 +11,10 @@ from torch import Tensor
 from detlib import ops
 from detlib.config import Config
 from detlib.data.from_config import open_datasets
-from detlib.data.transforms import resize
+from detlib.data.resizing import resize
 from detlib.errors import DetlibError
 from detlib.formats.images import to_tensor
+from detlib.structures.label_map import SEMANTIC
 
 Model = Callable[[Tensor], Sequence[Tensor]]
 
@@ -65,6 +66,15 @@ def compare(
     tolerance, total, unmatched = TOLERANCES[dtype], 0, {}
     for name, image in images.items():
         actual, expected = exported(image), [output.cpu() for output in eager(image)]
+        if SEMANTIC in names:  # It is the last output.
+            found, wanted = actual[-1].softmax(0), expected[-1].softmax(0)
+            is_alike = (
+                found.shape == wanted.shape
+                and (found - wanted).abs().amax(0).mean() <= tolerance.instance
+            )
+            if not is_alike:
+                raise DetlibError(f"{path} was not written: its semantic logits differ on {name}.")
+            actual, expected = actual[:-1], expected[:-1]
         forms = [[(x.dtype, x.shape[1:]) for x in outputs] for outputs in (actual, expected)]
         if forms[0] != forms[1] or len({len(output) for output in actual}) != 1:
             raise DetlibError(
@@ -103,7 +113,7 @@ def _matched(
     alike &= (ours[1][:, None] - theirs[1]).abs() <= tolerance.score
     alike &= ours[2][:, None] == theirs[2]
     rows, columns = alike.nonzero().T
-    for name, found, wanted in zip(names[3:], ours[3:], theirs[3:], strict=True):
+    for name, found, wanted in zip(names[3:], ours[3:], theirs[3:], strict=False):
         errors = (found[rows] - wanted[columns]).abs().float()
         if name == "keypoints":  # A few may jump between peaks.
             scale = wanted[columns, :, 2].abs().mean(1).clamp(min=1)

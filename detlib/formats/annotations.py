@@ -22,6 +22,7 @@ from detlib.formats.objects import (
     is_set,
     segmentation_of,
 )
+from detlib.formats.panoptic import PanopticLabels
 from detlib.utils.memory import without_gc
 
 MAX_OBJECTS_PER_IMAGE = 20_000
@@ -46,6 +47,7 @@ class Annotations:
         """Without an `image_folder`, the images are looked for around `path`."""
         self.path, self.image_folder = path, image_folder
         self.problems: list[str] = []
+        self.panoptic: PanopticLabels | None = None
         self._read_categories(contents["categories"])
         self._read_images(contents["images"])
         self._read_objects(contents["annotations"])

@@ -10,6 +10,7 @@ import msgspec
 
 from detlib.errors import DetlibError
 from detlib.formats.annotations import Annotations
+from detlib.formats.panoptic import PanopticLabels, is_panoptic
 from detlib.utils.memory import without_gc
 
 MAX_FILE_BYTES = 4 * 2**30  # COCO's largest is under an eighth of this
@@ -17,14 +18,34 @@ MAX_FILE_BYTES = 4 * 2**30  # COCO's largest is under an eighth of this
 
 _OBJECT_KEYS = (
     "id", "image_id", "category_id", "bbox", "area", "iscrowd", "keypoints", "attributes", "ignore",
-    "rotation",
+    "rotation", "segments_info", "file_name",
 )  # fmt: skip
 
 
 @without_gc()
-def read_coco(path: Path, fields: Sequence[str] = ()) -> Annotations:
-    """`fields` are further keys of its objects or images to keep."""
-    return Annotations(_read_contents(path, fields), path, fields)
+def read_coco(path: Path, fields: Sequence[str] = (), panoptic: Path | None = None) -> Annotations:
+    """`fields` are further keys of its objects or images to keep.
+
+    The file may be a panoptic one, or go with the `panoptic` one. Objects come from the instances
+    file that lies beside a panoptic one, if there is one, because their masks may overlap there.
+    """
+    contents, labels = _read_contents(path, fields), None
+    if panoptic is not None:
+        labels = PanopticLabels(_read_contents(panoptic, ()), panoptic)
+    elif is_panoptic(contents):
+        labels = PanopticLabels(contents, path)
+        instances = path.with_name(path.name.replace("panoptic", "instances"))
+        if instances != path and instances.is_file():
+            contents = _read_contents(instances, fields)
+        else:
+            things = [row for row in labels.categories if row["isthing"]]
+            contents = contents | {"annotations": labels.objects(), "categories": things}
+    annotations = Annotations(contents, path, fields)
+    if labels is not None:
+        labels.check_covers(annotations.image_ids)
+        annotations.panoptic = labels
+        annotations.names = annotations.names._replace(stuff=labels.stuff)
+    return annotations
 
 
 def _read_contents(path: Path, fields: Sequence[str]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ MAX_NAME_LENGTH = 500
 class Names(NamedTuple):
     classes: tuple[str, ...]
     keypoints: tuple[str, ...]
+    stuff: tuple[str, ...] = ()
 
 
 def class_name(value: Any) -> str:

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from detlib.config import Config
-from detlib.data.transforms import resize, resized_shape
+from detlib import ops
+from detlib.config import Config, conventions_of
+from detlib.data.resizing import resize, resized_shape
 from detlib.errors import DetlibError
 from detlib.modeling import Detector
 from detlib.modeling.detectors.base import PoolsViews, pools_views
@@ -27,7 +28,7 @@ class AugmentedStep:
             )
         self.model: PoolsViews = model
         self.strategy = strategy
-        settings = cfg.TEST.BBOX_AUG
+        settings, self.conventions = cfg.TEST.BBOX_AUG, conventions_of(cfg)
         self.scales = [(cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST, settings.H_FLIP)]
         self.scales += [
             (size, settings.MAX_SIZE, settings.SCALE_H_FLIP) for size in settings.SCALES
@@ -38,7 +39,8 @@ class AugmentedStep:
         ((height, width),) = images.sizes.tolist()
         original = images.pixels[0, :, :height, :width].cpu()
         views = [
-            self._view(original, resized_shape(height, width, *scale[:2])) for scale in self.scales
+            self._view(original, resized_shape(height, width, *scale[:2], self.conventions.sizing))
+            for scale in self.scales
         ]
         parts = []
         with self.strategy.autocast():
@@ -50,17 +52,26 @@ class AugmentedStep:
                     boxes = found.boxes.clone()
                     if flip:
                         boxes[..., ::2] = view.pixels.size(3) - 1 - boxes[..., ::2].flip(2)
-                    parts.append(Candidates(boxes * _ratios(view, views[0]), *found[1:]))
+                    boxes = ops.scale_boxes(
+                        boxes, _ratios(view, views[0]), self.conventions.continuous
+                    )
+                    parts.append(Candidates(boxes, *found[1:]))
             result = Detections(*self.model.detect_among(views[0], _pooled(parts)))
         ratios = _ratios(views[0], images)
         if result.keypoints is not None:
-            result.keypoints[..., :2] *= ratios[0, :2]
-        return result._replace(boxes=result.boxes * ratios)
+            shift = self.conventions.keypoint_shift
+            result = result._replace(
+                keypoints=ops.scale_keypoints(result.keypoints, ratios[0, :2], shift)
+            )
+        return result._replace(
+            boxes=ops.scale_boxes(result.boxes, ratios, self.conventions.continuous)
+        )
 
     def _view(self, original: Tensor, shape: tuple[int, int]) -> Images:
         device = self.strategy.device
         return Images(
-            resize(original, shape)[None].to(device), torch.tensor([shape], device=device)
+            resize(original, shape, self.conventions.antialias)[None].to(device),
+            torch.tensor([shape], device=device),
         )
 
 

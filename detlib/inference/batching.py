@@ -9,11 +9,15 @@ from detlib.data.loader import Batch, on_device
 from detlib.errors import NonFiniteError
 from detlib.precision import Strategy
 from detlib.structures import BoxList, Detections, Images, unpack_detections
+from detlib.structures.conventions import UPSTREAM, Conventions
 from detlib.utils.devices import fetch_later
 
 
 def detect_batches(
-    step: Callable[[Images], Detections], strategy: Strategy, batches: Iterable[Batch]
+    step: Callable[[Images], Detections],
+    strategy: Strategy,
+    batches: Iterable[Batch],
+    conventions: Conventions = UPSTREAM,
 ) -> Iterator[tuple[int, BoxList]]:
     """Each image's index and detections, at input scale, on the CPU.
 
@@ -23,7 +27,9 @@ def detect_batches(
     def finish(indices: list[int], fetch: Callable[[], Any]) -> Iterable[tuple[int, BoxList]]:
         detections, sizes = fetch()
         try:
-            return zip(indices, unpack_detections(detections, sizes.tolist()), strict=False)
+            return zip(
+                indices, unpack_detections(detections, sizes.tolist(), conventions), strict=False
+            )
         except NonFiniteError as error:
             raise NonFiniteError(
                 f"The network's output is NaN or infinite under DTYPE {strategy.name} on "

@@ -13,6 +13,7 @@ from detlib import ops, precision
 from detlib.checkpoint import load_weights
 from detlib.config import Config, default_config, load_config, resolve
 from detlib.config.classes import HEADS
+from detlib.config.foreign_weights import foreign_class_names, values_for_testing
 from detlib.config.limits import keep_as_trained
 from detlib.config.weights import read_weights
 from detlib.errors import DetlibError
@@ -121,9 +122,11 @@ def find_trained(
             "Give --ckpt, or the OUTPUT_DIR of a training run."
         )
     weights = read_weights(os.fspath(source), cfg)
-    if not weights.is_detlib and not config_file and not overrides:
+    if not (weights.is_detlib or weights.foreign or config_file or overrides):
         raise DetlibError(f"{weights.path} records no config, so it needs a config file.")
     base = {key: value for key, value in weights.config.items() if key not in _NOT_INHERITED}
+    if weights.foreign:
+        base = values_for_testing(weights.foreign)
     if not config_file:
         base["OUTPUT_DIR"] = str(weights.path.parent) if weights.is_detlib else "."
     cfg = load_config(config_file, overrides, base)
@@ -133,8 +136,13 @@ def find_trained(
     for key, _ in HEADS.values():  # Training drops a head that its data has no labels for.
         if weights.config.get(f"MODEL.{key}") is False and f"MODEL.{key}" not in overrides[::2]:
             cfg.MODEL[key] = False
-    if weights.classes:  # The labels mean what they meant in training.
-        cfg.MODEL.CLASS_NAMES = weights.classes
+    names = weights.classes
+    if weights.foreign:
+        names = cfg.MODEL.CLASS_NAMES or foreign_class_names(cfg, weights)
+    if weights.is_detlib:
+        cfg.MODEL.PANOPTIC.STUFF_NAMES = weights.stuff
+    if names:  # The labels mean what they meant in training.
+        cfg.MODEL.CLASS_NAMES = names
         cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES = cfg.MODEL.RETINANET.NUM_CLASSES = 0
     return cfg, weights
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from detlib.config.families import conventions_of, merge_rules
 from detlib.data.loader import Batch
 from detlib.data.transforms import inference_input
 from detlib.errors import BadImage
@@ -92,9 +93,12 @@ class Predictor:
                     yield index, pixels
 
         following = 0
-        for index, found in detect_batches(self.step, self.strategy, self._batches(resized())):
+        batches, conventions = self._batches(resized()), conventions_of(self.cfg)
+        for index, found in detect_batches(self.step, self.strategy, batches, conventions):
             found = found.resize(sizes.pop(index))
-            done[index] = Prediction(found, self.classes, threshold, self.cfg.INPUT.BIT_DEPTH)
+            done[index] = Prediction(
+                found, self.classes, threshold, self.cfg.INPUT.BIT_DEPTH, merge_rules(self.cfg)
+            )
             while following in done:
                 yield done.pop(following)
                 following += 1

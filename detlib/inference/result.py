@@ -11,8 +11,10 @@ from torch import Tensor
 from detlib.evaluation import image_results
 from detlib.formats.images import upright_rgb
 from detlib.structures import BoxList, paste_masks
+from detlib.structures.panoptic import MergeRules, Panoptic, merge, semantic_labels
 from detlib.structures.pasting import mask_patches
-from detlib.visualization.overlay import draw
+from detlib.structures.rle import compressed, masks_by_value
+from detlib.visualization.overlay import draw, draw_stuff
 
 _BUILT_IN_FIELDS = ("scores", "labels", "mask", "keypoints")
 
@@ -26,7 +28,12 @@ class Prediction:
     """
 
     def __init__(
-        self, detections: BoxList, classes: Sequence[str], mask_threshold: float, bit_depth: int = 0
+        self,
+        detections: BoxList,
+        classes: Sequence[str],
+        mask_threshold: float,
+        bit_depth: int = 0,
+        rules: MergeRules | None = None,
     ) -> None:
         order = detections.get_field("scores").argsort(descending=True, stable=True)
         self.boxlist = detections[order]
@@ -45,7 +52,8 @@ class Prediction:
         self.image_fields: dict[str, Tensor] = self.boxlist.image_fields
         self.class_names = [classes[i - 1] if classes else str(i) for i in self.labels.tolist()]
         self._mask_threshold, self._bit_depth = mask_threshold, bit_depth
-        self._settings = classes, mask_threshold, bit_depth
+        self._settings = classes, mask_threshold, bit_depth, rules
+        self._rules = rules
 
     def __len__(self) -> int:
         return len(self.boxes)
@@ -68,6 +76,30 @@ class Prediction:
             return None
         return paste_masks(self.boxlist, self._mask_threshold)
 
+    @functools.cached_property
+    def semantic(self) -> Tensor | None:
+        """[H, W] uint8: 0 for any object, and stuff from 1; None unless the model is panoptic."""
+        return semantic_labels(self.boxlist) if self._rules else None
+
+    @functools.cached_property
+    def panoptic(self) -> Panoptic | None:
+        """One segment for each pixel, each also with its `class_name`; or None, as `semantic`."""
+        if self._rules is None:
+            return None
+        merged = merge(self.boxlist, self._rules, self._mask_threshold)
+        for x in merged.segments:
+            x["class_name"] = (
+                self.class_names[x["index"]] if x["isthing"] else self._rules.stuff[x["label"] - 1]
+            )
+        return merged
+
+    def panoptic_json(self) -> list[dict[str, Any]]:
+        """The segments of `panoptic`, each with its RLE."""
+        if self.panoptic is None:
+            return []
+        masks = masks_by_value(self.panoptic.ids.numpy())
+        return [x | {"segmentation": compressed(masks[x["id"]])} for x in self.panoptic.segments]
+
     def to_json(self) -> list[dict[str, Any]]:
         """A dict for each detection, with COCO's `bbox` (x, y, width, height) and RLE."""
         rows: list[dict[str, Any]] = [{"class_name": name} for name in self.class_names]
@@ -83,6 +115,8 @@ class Prediction:
     def draw(self, image: Image.Image) -> Image.Image:
         """A copy of `image`, upright as the model saw it, with the detections on it."""
         image = upright_rgb(image, None, self._bit_depth)
+        if self.panoptic is not None:
+            image = draw_stuff(image, self.panoptic)
         has_masks = self.boxlist.has_field("mask")
         patches = mask_patches(self.boxlist, self._mask_threshold) if has_masks else ()
         return draw(image, self.boxlist, self._captions(), patches)

@@ -144,6 +144,8 @@ def _work(
         width, height = prediction.size
         row: dict[str, Any] = {"file": str(job.file), "width": width, "height": height}
         row |= {"picture": job.picture, "source": job.source, "detections": prediction.to_json()}
+        if prediction.panoptic is not None:
+            row["panoptic"] = prediction.panoptic_json()
         return job, json.dumps(row).encode()
 
     files = itertools.takewhile(lambda _: not signals, (job.file for job in jobs))

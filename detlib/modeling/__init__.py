@@ -9,7 +9,14 @@ from detlib.modeling.build import build_detection_model
 from detlib.modeling.dense_heads.rpn import RPN
 from detlib.modeling.detectors import Detector, GeneralizedRCNN, RetinaNet
 from detlib.modeling.layers import Conv2d, FrozenBatchNorm2d
-from detlib.modeling.roi_heads import BoxHead, InstanceHead, KeypointHead, MaskHead, Pooler
+from detlib.modeling.roi_heads import (
+    BoxHead,
+    CascadeBoxHead,
+    InstanceHead,
+    KeypointHead,
+    MaskHead,
+    Pooler,
+)
 from detlib.modeling.sampler import Matcher, Sampler
 from detlib.modeling.selection import Candidates, DetectionSelector
 
@@ -19,6 +26,7 @@ __all__ = [
     "BoxHead",
     "BoxLoss",
     "Candidates",
+    "CascadeBoxHead",
     "Conv2d",
     "DFConv2d",
     "DetectionSelector",

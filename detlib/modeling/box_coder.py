@@ -36,6 +36,12 @@ class BoxCoder(Float32Buffers):
 
     def loss(self, deltas: Tensor, references: Tensor, objects: Tensor, positive: Tensor) -> Tensor:
         """The errors of `deltas`, summed over the `positive` rows."""
+        return self.errors(deltas, references, objects, positive).sum()
+
+    def errors(
+        self, deltas: Tensor, references: Tensor, objects: Tensor, positive: Tensor
+    ) -> Tensor:
+        """[..., 4] or [..., 1], and zero in the rows that are not `positive`."""
         positive = positive[..., None]
         if self.error.on_boxes:
             predicted = ops.to_continuous(self.decode(deltas, references))
@@ -44,4 +50,4 @@ class BoxCoder(Float32Buffers):
             predicted, wanted = deltas.float(), self.encode(objects, references)
         # Other rows may hold no box at all, and a NaN target would reach the gradient.
         wanted = torch.where(positive, wanted, 0.0)
-        return ops.masked_sum(self.error(predicted, wanted), positive)
+        return torch.where(positive, self.error(predicted, wanted), 0.0)

@@ -19,9 +19,9 @@ class PixelAffine(Float32Buffers):
     def __init__(self, mean: Sequence[float], std: Sequence[float], bgr255: bool) -> None:
         super().__init__()
         self.bgr = bgr255
-        centre, spread = torch.tensor(mean).view(3, 1, 1), torch.tensor(std).view(3, 1, 1)
-        self.register_buffer("scale", 1 / spread / (1 if bgr255 else 255), persistent=False)
-        self.register_buffer("shift", -centre / spread, persistent=False)
+        scale, shift = ops.pixel_affine(mean, std, bgr255)
+        self.register_buffer("scale", scale, persistent=False)
+        self.register_buffer("shift", shift, persistent=False)
 
     def forward(self, rgb: Tensor) -> Tensor:
         return (rgb.flip(1) if self.bgr else rgb) * self.scale + self.shift

@@ -14,7 +14,7 @@ Ranges = dict[str, tuple[float, float]]
 _FEWEST_CHANNELS = 8  # A stem gains nothing, and its input is the most sensitive.
 _OUTLIERS = 1e-5  # This share of the values, at each end, is clipped.
 # These layers give scores, boxes or sampling places, which must not be rounded.
-_PREDICTORS = ("cls_logits", "bbox_pred", "mask_fcn_logits", "offset")
+_PREDICTORS = ("cls_logits", "bbox_pred", "mask_fcn_logits", "stuff_logits", "offset")
 
 
 class Int8Layer:

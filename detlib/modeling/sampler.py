@@ -18,6 +18,7 @@ class Samples(NamedTuple):
     objects: Tensor  # It is the matched object's slot in the targets, or 0 unless positive.
     positive: Tensor
     valid: Tensor
+    sizes: Tensor | None = None  # [B, 2]: the images' heights and widths, for the ROI heads
 
 
 class Matcher(nn.Module):
@@ -25,13 +26,22 @@ class Matcher(nn.Module):
 
     stage = "targets"
 
-    def __init__(self, high: float, low: float, low_quality: bool) -> None:
+    def __init__(
+        self, high: float, low: float, low_quality: bool, continuous: bool = False
+    ) -> None:
         super().__init__()
         self.high, self.low, self.low_quality = high, low, low_quality
+        self.continuous = continuous
 
     def forward(self, boxes: Tensor, targets: Targets) -> Tensor:
         return ops.match_boxes(
-            boxes, targets.boxes, targets.valid, self.high, self.low, self.low_quality
+            boxes,
+            targets.boxes,
+            targets.valid,
+            self.high,
+            self.low,
+            self.low_quality,
+            self.continuous,
         )
 
 

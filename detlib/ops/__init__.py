@@ -7,16 +7,19 @@ from detlib.ops.boxes import (
     clip_boxes,
     decode_boxes,
     encode_boxes,
+    has_extent,
+    scale_boxes,
     to_continuous,
+    to_inclusive,
 )
 from detlib.ops.convolution import conv, conv_relu, conv_relu_twice
 from detlib.ops.dispatch import force_kernels, kernels_run_on, never_wait_on
 from detlib.ops.focal_loss import focal_loss
 from detlib.ops.fold import fold_norm, norm_affine
-from detlib.ops.keypoints import heatmap_peaks, keypoint_cells
+from detlib.ops.keypoints import heatmap_peaks, keypoint_cells, scale_keypoints
 from detlib.ops.matching import match_boxes
 from detlib.ops.nms import batched_nms
-from detlib.ops.normalise import normalise
+from detlib.ops.normalise import normalise, pixel_affine
 from detlib.ops.padding import (
     masked_mean,
     masked_sum,
@@ -51,6 +54,7 @@ __all__ = [
     "fold_norm",
     "force_kernels",
     "gather_patches",
+    "has_extent",
     "heatmap_peaks",
     "kernels_run_on",
     "keypoint_cells",
@@ -62,15 +66,19 @@ __all__ = [
     "norm_affine",
     "normalise",
     "pick_rows",
+    "pixel_affine",
     "rasterize",
     "roi_align",
     "roi_levels",
     "rows_for",
     "sample_balanced",
+    "scale_boxes",
+    "scale_keypoints",
     "scatter_rows",
     "share_gradient",
     "take",
     "to_continuous",
+    "to_inclusive",
     "top_scores",
     "valid_rows",
 ]

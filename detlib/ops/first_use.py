@@ -81,7 +81,11 @@ def _roi_align(make: Inputs) -> list[Tensor]:
     features, images = make.values(2, 256, 10, 12), make.integers(0, 2, 4)
     valid = torch.arange(4, device=make.device) < 3
     pyramid = ops.share_gradient([features])
-    pooled = [ops.roi_align(pyramid, make.boxes(4), images, valid, [0.25], n, 2) for n in (7, 14)]
+    pooled = [
+        ops.roi_align(pyramid, make.boxes(4), images, valid, [0.25], size, ratio, aligned, aligned)
+        for ratio, aligned in ((2, False), (0, True))
+        for size in (7, 14)
+    ]
     return make.with_gradients(torch.cat([x.flatten() for x in pooled]), features)
 
 
@@ -97,7 +101,8 @@ def _batched_nms(make: Inputs) -> list[Tensor]:
 
 def _match_boxes(make: Inputs) -> list[Tensor]:
     valid = make.integers(0, 4, 2, 6) > 0
-    return [ops.match_boxes(make.boxes(2, 600), make.boxes(2, 6), valid, 0.5, 0.25, True)]
+    boxes, objects = make.boxes(2, 600), make.boxes(2, 6)
+    return [ops.match_boxes(boxes, objects, valid, 0.5, 0.25, True, x) for x in (False, True)]
 
 
 def _rasterize(make: Inputs) -> list[Tensor]:

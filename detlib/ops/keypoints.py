@@ -15,6 +15,12 @@ def keypoint_cells(keypoints: Tensor, boxes: Tensor, size: int) -> tuple[Tensor,
     return torch.where(valid, cells[..., 1] * size + cells[..., 0], 0.0).long(), valid
 
 
+def scale_keypoints(keypoints: Tensor, ratios: Tensor, shift: float) -> Tensor:
+    """[..., K, 3] by [..., 2] `ratios`, about a point `shift` before 0. Absent ones stay zero."""
+    ratios = F.pad(ratios, [0, 1], value=1.0)
+    return keypoints * ratios + (keypoints[..., 2:] != 0) * (shift * (ratios - 1))
+
+
 def heatmap_peaks(heatmaps: Tensor, boxes: Tensor) -> Tensor:
     """[N, K, 3]: x, y and logit of each peak of [N, K, S, S], resized bicubically to its box.
 

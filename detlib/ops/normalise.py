@@ -1,5 +1,6 @@
 """From uint8 images to a network's input."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from detlib.ops.dispatch import use_kernel
+
+
+def pixel_affine(
+    mean: Sequence[float], std: Sequence[float], bgr255: bool
+) -> tuple[Tensor, Tensor]:
+    """The `scale` and `shift` of `normalise`. Unless `bgr255`, the statistics are from 0 to 1."""
+    centre, spread = torch.tensor(mean).view(3, 1, 1), torch.tensor(std).view(3, 1, 1)
+    return 1 / spread / (1 if bgr255 else 255), -centre / spread
 
 
 def normalise(

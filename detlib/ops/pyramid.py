@@ -20,13 +20,14 @@ class Pooling(NamedTuple):
     scales: list[float]
     size: int
     sampling_ratio: int
+    aligned: bool
 
 
 class Notes:
     """What the readers have found in one backward pass."""
 
     def __init__(self) -> None:
-        # For each way to unpool and each set of scales, the poolings and their gradients.
+        # For each way to unpool, set of scales and alignment, the poolings and their gradients.
         self.poolings: dict[tuple[Any, ...], list[tuple[Pooling, Tensor]]] = {}
         self.additions: list[Callable[[list[Tensor]], None]] = []  # Each adds to the gradients.
 
@@ -89,7 +90,7 @@ class _Gather(torch.autograd.Function):
     def backward(ctx: Any, token: Tensor) -> tuple[Any, ...]:
         notes = ctx.notes.pop(torch._C._current_graph_task_id(), Notes())
         totals: list[Any] = [None] * len(ctx.shapes)
-        for (unpool, scales), found in notes.poolings.items():
+        for (unpool, scales, _), found in notes.poolings.items():
             poolings, grads = zip(*found, strict=True)
             for level, part in enumerate(unpool(ctx.shapes[: len(scales)], poolings, grads)):
                 totals[level] = part if totals[level] is None else totals[level].add_(part)

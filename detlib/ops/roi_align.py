@@ -9,7 +9,7 @@ import torchvision  # noqa: F401  (registers torch.ops.torchvision)
 from torch import Tensor
 
 from detlib.ops import roi_gather
-from detlib.ops.boxes import box_area
+from detlib.ops.boxes import box_area, to_continuous
 from detlib.ops.dispatch import use_kernel, use_tuned
 from detlib.ops.pyramid import Notes, Pooling, gathers
 
@@ -29,26 +29,42 @@ def roi_align(
     scales: list[float],
     size: int,
     sampling_ratio: int,
+    continuous: bool = False,
+    aligned: bool = False,
 ) -> Tensor:
     """Pool `boxes` [N, 4] of batch entries `images` [N] into [N, C, size, size].
 
     `features[i]` is [B, C, H, W] at `scales[i]`; further levels are ignored. Rows that are not
-    `valid` come out zero. Sampling is torchvision's with `aligned=False`. The result has the
-    features' dtype; coordinates and the sums in both directions are float32.
+    `valid` come out zero. A box reaches to its far edge if `continuous`, and `aligned` is
+    torchvision's. The result has the features' dtype; coordinates and the sums in both directions
+    are float32.
     """
     boxes = boxes.detach().float()
     levels = torch.where(valid, roi_levels(boxes, scales), -1)
-    # The gather needs as many taps in every bin, which a ratio of 0 does not give.
+    if continuous:
+        boxes = to_continuous(boxes)
+    # With a ratio of 0, the gather sorts the boxes by their samples, which waits for the host.
+    can_gather = (sampling_ratio > 0 or boxes.is_cpu) and use_tuned(boxes) and boxes.size(0) > 0
     has_kernel = use_kernel(boxes, "roi_align")
-    if has_kernel or (use_tuned(boxes) and sampling_ratio > 0 and boxes.size(0) > 0):
+    if has_kernel or can_gather:
         if not torch.jit.is_scripting():
             if gathers(features):
-                pooling = Pooling(boxes, images, levels, scales, size, sampling_ratio)
+                pooling = Pooling(boxes, images, levels, scales, size, sampling_ratio, aligned)
                 return _from_pyramid(features, pooling, has_kernel)
         return torch.ops.detlib.roi_align(
-            features[: len(scales)], boxes, images, levels, scales, size, sampling_ratio, has_kernel
+            features[: len(scales)],
+            boxes,
+            images,
+            levels,
+            scales,
+            size,
+            sampling_ratio,
+            aligned,
+            has_kernel,
         )
-    return _reference(features[: len(scales)], boxes, images, levels, scales, size, sampling_ratio)
+    return _reference(
+        features[: len(scales)], boxes, images, levels, scales, size, sampling_ratio, aligned
+    )
 
 
 def _reference(
@@ -59,6 +75,7 @@ def _reference(
     scales: list[float],
     size: int,
     sampling_ratio: int,
+    aligned: bool,
 ) -> Tensor:
     rois = torch.cat([images[:, None].float(), boxes], 1)
     pooled = features[0].new_zeros([boxes.size(0), features[0].size(1), size, size])
@@ -67,7 +84,7 @@ def _reference(
         if feature.is_cpu:  # torchvision wants channels first. Row by row, that stays in cache.
             feature = feature.transpose(1, 2).contiguous().transpose(1, 2)
         part = torch.ops.torchvision.roi_align(
-            feature.float(), rois[rows], scales[level], size, size, sampling_ratio, False
+            feature.float(), rois[rows], scales[level], size, size, sampling_ratio, aligned
         )
         pooled.index_copy_(0, rows, part.to(pooled.dtype))
     return pooled
@@ -104,15 +121,16 @@ def _kernel(
     scales: list[float],
     size: int,
     sampling_ratio: int,
+    aligned: bool,
     has_kernel: bool,
 ) -> Tensor:
     if not has_kernel:
-        pooling = Pooling(boxes, images, levels, scales, size, sampling_ratio)
+        pooling = Pooling(boxes, images, levels, scales, size, sampling_ratio, aligned)
         return roi_gather.forward(features, pooling)
     from detlib.ops.kernels import roi_align as kernels
 
     pooled = _empty_pooled(features, boxes, images, levels, scales, size)
-    kernels.forward(pooled, features, boxes, images, levels, scales, sampling_ratio)
+    kernels.forward(pooled, features, boxes, images, levels, scales, sampling_ratio, aligned)
     return pooled
 
 
@@ -125,22 +143,25 @@ def _backward_kernel(
     levels: list[Tensor],
     scales: list[float],
     sampling_ratios: list[int],
+    aligned: bool,
 ) -> list[Tensor]:
     """The gradient of one pooling, or the sum of two."""
     from detlib.ops.kernels import roi_align as kernels
 
     gradients = _empty_gradients(grads, shapes)
     poolings = list(zip(grads, boxes, images, levels, sampling_ratios, strict=True))
-    kernels.backward(gradients, poolings, scales)
+    kernels.backward(gradients, poolings, scales, aligned)
     return gradients
 
 
 def _unpool(
     shapes: Sequence[Sequence[int]], poolings: Sequence[Pooling], grads: Sequence[Tensor]
 ) -> list[Tensor]:
-    boxes, images, levels, scales, _, ratios = map(list, zip(*poolings[:2], strict=True))
+    boxes, images, levels, scales, _, ratios, aligned = map(list, zip(*poolings[:2], strict=True))
     sides = [side for shape in shapes for side in shape]
-    totals = _backward_kernel(list(grads[:2]), sides, boxes, images, levels, scales[0], ratios)
+    totals = _backward_kernel(
+        list(grads[:2]), sides, boxes, images, levels, scales[0], ratios, aligned[0]
+    )
     if len(poolings) > 2:
         torch._foreach_add_(totals, _unpool(shapes, poolings[2:], grads[2:]))
     return totals
@@ -148,7 +169,7 @@ def _unpool(
 
 @torch.jit.unused
 def _from_pyramid(features: Any, pooling: Pooling, has_kernel: bool) -> Tensor:
-    kind = _unpool if has_kernel else roi_gather.backward, tuple(pooling.scales)
+    kind = _unpool if has_kernel else roi_gather.backward, tuple(pooling.scales), pooling.aligned
 
     def note(notes: Notes, grad: Tensor) -> None:
         notes.poolings.setdefault(kind, []).append((pooling, grad))
@@ -167,7 +188,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     unpool = _unpool if ctx.has_kernel else roi_gather.backward
     gradients = unpool(ctx.shapes, [Pooling(*ctx.saved_tensors, *ctx.settings)], [grad])
-    return gradients, None, None, None, None, None, None, None
+    return gradients, *[None] * 8
 
 
 _kernel.register_fake(_empty_pooled)

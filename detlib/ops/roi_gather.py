@@ -4,7 +4,8 @@ Each bin is a sum of a few cells, its taps. `F.embedding_bag` sums whole rows of
 float32, so both directions are one call for each level.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -12,23 +13,31 @@ from torch.nn import functional as F
 
 from detlib.ops.pyramid import Pooling
 
+_MOST_SAMPLES = 4096  # No box inside the largest image needs more.
+Samples = tuple[int, int]  # In each bin: down, then across.
+
 
 def forward(features: Sequence[Tensor], pooling: Pooling) -> Tensor:
     """The result is channels-last."""
     tables = [feature.permute(0, 2, 3, 1).reshape(-1, feature.size(1)) for feature in features]
     shapes, size = [feature.shape for feature in features], pooling.size
-    cells, weights = _taps(shapes, pooling)
-    weights = weights.to(tables[0].dtype)
-    if len(tables) == 1 or not cells.is_cpu:  # Joining the levels spares a wait for the device.
-        table = tables[0] if len(tables) == 1 else torch.cat(tables)
-        pooled = _bag(table, cells, weights)
+    dtype, channels = tables[0].dtype, tables[0].size(1)
+    if pooling.sampling_ratio > 0 and (len(tables) == 1 or not pooling.boxes.is_cpu):
+        # Joining the levels spares a wait for the device.
+        cells, weights = _taps(shapes, pooling, (pooling.sampling_ratio,) * 2)
+        pooled = _bag(
+            tables[0] if len(tables) == 1 else torch.cat(tables), cells, weights.to(dtype)
+        )
     else:
-        pooled, first = tables[0].new_empty(len(cells), size * size, tables[0].size(1)), 0
-        for level, table in enumerate(tables):
-            rows = torch.nonzero(pooling.levels.clamp(min=0) == level)[:, 0]
-            pooled.index_copy_(0, rows, _bag(table, cells[rows] - first, weights[rows]))
-            first += len(table)
-    return pooled.view(-1, size, size, tables[0].size(1)).permute(0, 3, 1, 2)
+        pooled = tables[0].new_empty(len(pooling.boxes), size * size, channels)
+        firsts = [0, *itertools.accumulate(map(len, tables))]
+        for rows, cells, weights in _groups(shapes, pooling):
+            levels = pooling.levels[rows].clamp(min=0)
+            for level in levels.unique().tolist():
+                own = torch.nonzero(levels == level)[:, 0]
+                part = _bag(tables[level], cells[own] - firsts[level], weights[own].to(dtype))
+                pooled.index_copy_(0, rows[own], part)
+    return pooled.view(-1, size, size, channels).permute(0, 3, 1, 2)
 
 
 def backward(
@@ -38,12 +47,13 @@ def backward(
     channels, device = shapes[0][1], grads[0].device
     all_cells, all_weights, all_bins, first_bin = [], [], [], 0
     for pooling in poolings:
-        cells, weights = _taps(shapes, pooling)
-        bins = torch.arange(cells.shape[:2].numel(), dtype=torch.int32, device=device) + first_bin
-        all_cells.append(cells.flatten())
-        all_weights.append(weights.flatten())
-        all_bins.append(bins[:, None].expand(-1, cells.size(2)).flatten())
-        first_bin += len(bins)
+        per_box = pooling.size**2
+        for members, cells, weights in _groups(shapes, pooling):
+            bins = members[:, None] * per_box + torch.arange(per_box, device=device) + first_bin
+            all_cells.append(cells.flatten())
+            all_weights.append(weights.flatten())
+            all_bins.append(bins.int()[..., None].expand_as(cells).flatten())
+        first_bin += len(pooling.boxes) * per_box
     cells, order = torch.cat(all_cells).sort(stable=True)
     counts = [batch * height * width for batch, _, height, width in shapes]
     starts = torch.searchsorted(
@@ -67,9 +77,35 @@ def _bag(table: Tensor, cells: Tensor, weights: Tensor) -> Tensor:
     return sums.view(*cells.shape[:2], table.size(1))
 
 
-def _taps(shapes: Sequence[Sequence[int]], pooling: Pooling) -> tuple[Tensor, Tensor]:
+def _groups(
+    shapes: Sequence[Sequence[int]], pooling: Pooling
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """The rows of the boxes that have as many taps as each other, and their `_taps`."""
+    boxes, images, levels, scales, size, ratio, aligned = pooling
+    if ratio > 0:
+        yield torch.arange(len(boxes), device=boxes.device), *_taps(shapes, pooling, (ratio, ratio))
+        return
+    _, lengths = _in_cells(pooling, boxes.new_tensor(scales)[levels.clamp(min=0)])
+    samples = (lengths / size).ceil().long().clamp(1, _MOST_SAMPLES)
+    kinds = samples[:, 1] * (_MOST_SAMPLES + 1) + samples[:, 0]
+    for kind in kinds.unique().tolist():
+        rows = torch.nonzero(kinds == kind)[:, 0]
+        part = Pooling(boxes[rows], images[rows], levels[rows], scales, size, ratio, aligned)
+        yield rows, *_taps(shapes, part, divmod(kind, _MOST_SAMPLES + 1))
+
+
+def _in_cells(pooling: Pooling, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """Each box's start and length on its level, both [N, 2]."""
+    boxes = torch.where(pooling.levels[:, None] >= 0, pooling.boxes, 0.0).nan_to_num()
+    boxes = boxes * scale[:, None] - (0.5 if pooling.aligned else 0.0)
+    return boxes[:, :2], (boxes[:, 2:] - boxes[:, :2]).clamp(min=0 if pooling.aligned else 1)
+
+
+def _taps(
+    shapes: Sequence[Sequence[int]], pooling: Pooling, samples: Samples
+) -> tuple[Tensor, Tensor]:
     """[N, bins, taps] cells, numbered through all levels, and their weights."""
-    boxes, images, levels, scales, size, ratio = pooling
+    boxes, images, levels, scales, size = pooling[:5]
     scale, height, width = (boxes.new_zeros(len(boxes)) for _ in range(3))
     start, first = torch.zeros_like(images), 0
     for level, (batch, _, rows, columns) in enumerate(shapes):
@@ -78,31 +114,39 @@ def _taps(shapes: Sequence[Sequence[int]], pooling: Pooling) -> tuple[Tensor, Te
             values.masked_fill_(own, value)
         start = torch.where(own, first + images * (rows * columns), start)
         first += batch * rows * columns
-    boxes = torch.where(levels[:, None] >= 0, boxes, 0.0).nan_to_num() * scale[:, None]
-    y, down = _along_axis(boxes[:, 1], boxes[:, 3], height, size, ratio)
-    x, across = _along_axis(boxes[:, 0], boxes[:, 2], width, size, ratio)
+    corners, lengths = _in_cells(pooling, scale)
+    used = levels >= 0
+    if pooling.sampling_ratio == 0:  # A box with no extent has no samples.
+        used &= (lengths > 0).all(1)
+    y, down = _along_axis(corners[:, 1], lengths[:, 1], height, pooling, samples[0])
+    x, across = _along_axis(corners[:, 0], lengths[:, 0], width, pooling, samples[1])
     y = y * width.int()[:, None, None] + start.int()[:, None, None]
-    down = down * (levels >= 0)[:, None, None]
+    down = down * used[:, None, None]
     # Written out in full, the last axis is long enough for the sums to be vectorised.
-    taps = 2 * ratio
-    cells = (
-        y.repeat_interleave(taps, 2).repeat(1, 1, size) + x.repeat(1, 1, taps).flatten(1)[:, None]
-    )
-    weights = down.repeat_interleave(taps, 2).repeat(1, 1, size)
-    weights *= across.repeat(1, 1, taps).flatten(1)[:, None]
-    return cells.view(-1, size * size, taps * taps), weights.view(-1, size * size, taps * taps)
+    tall, wide = y.size(2), x.size(2)
+    cells = y.repeat_interleave(wide, 2).repeat(1, 1, size)
+    cells += x.repeat(1, 1, tall).flatten(1)[:, None]
+    weights = down.repeat_interleave(wide, 2).repeat(1, 1, size)
+    weights *= across.repeat(1, 1, tall).flatten(1)[:, None]
+    return cells.view(-1, size * size, tall * wide), weights.view(-1, size * size, tall * wide)
 
 
 def _along_axis(
-    first: Tensor, last: Tensor, length: Tensor, size: int, ratio: int
+    first: Tensor, extent: Tensor, length: Tensor, pooling: Pooling, samples: int
 ) -> tuple[Tensor, Tensor]:
-    """[N, size, 2 * ratio]: the cells on both sides of a bin's samples, and their shares."""
+    """[N, size, taps]: the cells on both sides of a bin's samples, and their shares."""
     first, length = first[:, None, None], length[:, None, None]
-    step = (last[:, None, None] - first).clamp(min=1) / size
-    bins = torch.arange(size, device=first.device)[:, None]
-    position = first + bins * step + (torch.arange(ratio, device=first.device) + 0.5) * step / ratio
-    share = ((position >= -1) & (position <= length)) / ratio
+    step = extent[:, None, None] / pooling.size
+    bins = torch.arange(pooling.size, device=first.device)[:, None]
+    within = (torch.arange(samples, device=first.device) + 0.5) * step / samples
+    position = first + bins * step + within
+    share = ((position >= -1) & (position <= length)) / samples
     position = torch.minimum(position.nan_to_num().clamp(min=0), length - 1)
     below = position.floor()
-    cells = torch.cat([below, torch.minimum(below + 1, length - 1)], 2)
-    return cells.int(), torch.cat([(1 - position + below) * share, (position - below) * share], 2)
+    cells = torch.cat([below, below + 1], 2)
+    weights = torch.cat([(1 - position + below) * share, (position - below) * share], 2)
+    if pooling.sampling_ratio == 0:  # Such samples are at most a cell apart, and share their cells.
+        offsets = (cells - below[..., :1]).long().clamp(max=samples)
+        weights = torch.zeros_like(cells[..., : samples + 1]).scatter_add_(2, offsets, weights)
+        cells = below[..., :1] + torch.arange(samples + 1, device=first.device)
+    return torch.minimum(cells, length - 1).int(), weights

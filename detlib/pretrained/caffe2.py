@@ -1,4 +1,4 @@
-"""Detectron's Caffe2 pickles: read without running code, and renamed to our keys."""
+"""The pickles of Detectron and detectron2, read without running code. Caffe2's get our keys."""
 
 import collections
 import pickle
@@ -82,6 +82,11 @@ def rename(blob: str) -> str:
 
 def load_caffe2(file: IO[bytes]) -> dict[str, Tensor]:
     contents = _ArraysOnly(file, encoding="latin1").load()
+    if (
+        "model" in contents and "__author__" in contents
+    ):  # detectron2 wrote it, under its own names.
+        arrays = {k: x.as_tensor() for k, x in contents["model"].items() if isinstance(x, _Array)}
+        return {key: tensor for key, tensor in arrays.items() if tensor is not None}
     tensors = {}
     for blob, array in contents.get("blobs", contents).items():
         value = array.as_tensor() if isinstance(array, _Array) and "_momentum" not in blob else None

@@ -13,6 +13,7 @@ from urllib.parse import urlparse
 import torch
 
 from detlib.errors import DetlibError
+from detlib.pretrained import zoo
 from detlib.pretrained.containers import load_contents
 from detlib.pretrained.model_catalog import DETECTRON
 from detlib.pretrained.run_weights import best_of_run
@@ -22,6 +23,12 @@ logger = logging.getLogger(__name__)
 
 def locate_weights(source: str) -> Path:
     """The file that `source` names, downloaded into a cache first if need be."""
+    if source.startswith(zoo.PREFIX):
+        return _from_zoo(zoo.find(source))
+    if source.startswith("detectron2://"):
+        source = zoo.ADDRESSES["detectron2"] + source.removeprefix("detectron2://")
+    if published := next((model for model in zoo.MODELS if model.url == source), None):
+        return _from_zoo(published)
     if source.startswith("hf://"):
         return _from_hub(source)
     if source.startswith(("http://", "https://")):
@@ -64,6 +71,27 @@ def _from_hub(source: str) -> Path:
         raise DetlibError(f"Cannot download {source}. {advice}") from error
 
 
+def _from_zoo(model: zoo.Published) -> Path:
+    """The cache is torchvision's own, so what it has downloaded is found."""
+    path = Path(torch.hub.get_dir(), "checkpoints", model.file_name)
+    if path.is_file():
+        if not model.matches(path):
+            raise DetlibError(
+                f"{path} does not have the hash in its name. Delete it, and try again."
+            )
+        return path
+    logger.info("Downloading %s to %s", model.url, path)
+    try:
+        _download(model.url, path, model)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise DetlibError(
+            f"Cannot download {model.name}: {error}\nOn a machine with a network, fetch "
+            f"{model.url} and copy it to {path}.\nTo train from ImageNet weights instead, use "
+            "--config-file finetune.yaml, or finetune_cpu.yaml."
+        ) from error
+    return path
+
+
 def _from_url(url: str) -> Path:
     cache = Path(os.environ.get("TORCH_MODEL_ZOO") or Path(torch.hub.get_dir()).parent / "models")
     address = urlparse(url).path
@@ -81,12 +109,16 @@ def _from_url(url: str) -> Path:
     return cache / name
 
 
-def _download(url: str, path: Path) -> None:
+def _download(url: str, path: Path, published: zoo.Published | None = None) -> None:
     """torch's downloader takes a cut connection, or a login page, for the file itself."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
         torch.hub.download_url_to_file(url, str(draft), progress=sys.stderr.isatty())
+        if published and not published.matches(draft):
+            raise ValueError(
+                f"the {draft.stat().st_size:,} bytes that came do not have the published hash."
+            )
         try:
             load_contents(draft)
         except DetlibError:

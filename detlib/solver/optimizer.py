@@ -56,22 +56,31 @@ def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
 
 
 def parameter_groups(cfg: Config, model: nn.Module) -> Groups:
-    """Weights, then biases; then, if it has a rate of its own, the same for the backbone's body."""
+    """Weights, then biases; then the same for any norms and any body with settings of their own."""
     solver = cfg.SOLVER
-    members: dict[tuple[bool, bool], list[tuple[str, Tensor]]] = {}
+    members: dict[tuple[bool, bool, bool], list[tuple[str, Tensor]]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             scaled = solver.BACKBONE_LR_FACTOR != 1 and _is_in_body(model, name)
-            members.setdefault((scaled, "bias" in name), []).append((name, parameter))
+            is_norm = solver.WEIGHT_DECAY_NORM >= 0 and _is_in_norm(model, name)
+            members.setdefault((scaled, is_norm, "bias" in name), []).append((name, parameter))
     groups = []
-    for scaled, is_bias in sorted(members):
+    for kind in sorted(members):
+        scaled, is_norm, is_bias = kind
         rate, decay = solver.BASE_LR, solver.WEIGHT_DECAY
         if is_bias:
             rate, decay = rate * solver.BIAS_LR_FACTOR, solver.WEIGHT_DECAY_BIAS
+        if is_norm:
+            decay = solver.WEIGHT_DECAY_NORM
         if scaled:
             rate *= solver.BACKBONE_LR_FACTOR
-        groups.append({"params": members[scaled, is_bias], "lr": rate, "weight_decay": decay})
+        groups.append({"params": members[kind], "lr": rate, "weight_decay": decay})
     return groups
+
+
+def _is_in_norm(model: nn.Module, name: str) -> bool:
+    owner = model.get_submodule(name.rpartition(".")[0])
+    return isinstance(owner, nn.BatchNorm2d | nn.GroupNorm | nn.LayerNorm)
 
 
 def _is_in_body(model: nn.Module, name: str) -> bool:

@@ -5,6 +5,7 @@ from detlib.structures.bounding_box import BoxList
 from detlib.structures.boxlist_ops import boxlist_iou, boxlist_nms, cat_boxlist, remove_small_boxes
 from detlib.structures.image_list import ImageList, to_image_list
 from detlib.structures.keypoint import Keypoints, PersonKeypoints
+from detlib.structures.label_map import LabelMap
 from detlib.structures.packing import pack_images, pack_targets, unpack_detections
 from detlib.structures.pasting import encode_masks, paste_masks
 from detlib.structures.segmentation_mask import SegmentationMask
@@ -15,6 +16,7 @@ __all__ = [
     "ImageList",
     "Images",
     "Keypoints",
+    "LabelMap",
     "PersonKeypoints",
     "RoiTargets",
     "Rois",

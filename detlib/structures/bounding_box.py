@@ -1,5 +1,6 @@
 """One image's boxes and their fields: the form in which they enter and leave the library."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 
 from detlib.errors import DetlibError
-from detlib.ops import box_area
+from detlib.ops import box_area, to_continuous, to_inclusive
+from detlib.structures.conventions import UPSTREAM, Conventions
 
 FLIP_LEFT_RIGHT = 0
 FLIP_TOP_BOTTOM = 1
@@ -25,8 +27,10 @@ class BoxList:
 
     `mode` is "xyxy" or "xywh". A field has one entry for each box. Fields with a geometry of
     their own, such as masks, follow the boxes through `resize`, `transpose` and `crop`.
-    `image_fields` holds tensors that describe the whole image, and that no transform changes.
+    `image_fields` describe the whole image; no transform changes the tensors among them.
     """
+
+    conventions: Conventions = UPSTREAM  # They say how it is resized, and how its masks are pasted.
 
     def __init__(self, bbox: Any, image_size: Sequence[int], mode: str = "xyxy") -> None:
         bbox = torch.as_tensor(bbox, dtype=torch.float32)
@@ -38,7 +42,7 @@ class BoxList:
         self.size = (image_size[0], image_size[1])
         self.mode = mode
         self.extra_fields: dict[str, Any] = {}
-        self.image_fields: dict[str, Tensor] = {}
+        self.image_fields: dict[str, Any] = {}
 
     def add_field(self, field: str, field_data: Any) -> None:
         self.extra_fields[field] = field_data
@@ -55,12 +59,25 @@ class BoxList:
     def copy_with_fields(
         self, fields: str | Sequence[str], skip_missing: bool = False
     ) -> "BoxList":
-        copy = BoxList(self.bbox, self.size, self.mode)
-        copy.image_fields = dict(self.image_fields)
+        result = BoxList(self.bbox, self.size, self.mode)
+        result.image_fields, result.conventions = dict(self.image_fields), self.conventions
         for field in [fields] if isinstance(fields, str) else fields:
             if self.has_field(field) or not skip_missing:
-                copy.add_field(field, self.get_field(field))
-        return copy
+                result.add_field(field, self.get_field(field))
+        return result
+
+    def following(self, conventions: Conventions) -> "BoxList":
+        """The same boxes and fields, which from now on move by these conventions."""
+
+        def change(field: Any) -> Any:
+            if hasattr(field, "conventions"):
+                field = copy.copy(field)
+                field.conventions = conventions
+            return field
+
+        result = self._derive(self.bbox, self.size, self.mode, change)
+        result.conventions = conventions
+        return result
 
     def convert(self, mode: str) -> "BoxList":
         if mode == self.mode:
@@ -71,8 +88,15 @@ class BoxList:
 
     def resize(self, size: Sequence[int]) -> "BoxList":
         """The same boxes on the image resized to `size` (width, height)."""
-        ratios = self.bbox.new_tensor([size[0] / self.size[0], size[1] / self.size[1]] * 2)
-        return self._moved(self._corners() * ratios, size, "resize", size)
+        continuous = self.conventions.continuous
+        # The libraries with continuous boxes scale in float64, and ties among anchors show it.
+        corners = self._corners().double() if continuous else self._corners()
+        ratios = corners.new_tensor([size[0] / self.size[0], size[1] / self.size[1]] * 2)
+        if continuous:
+            corners = to_inclusive(to_continuous(corners).mul(ratios).float())
+        else:
+            corners = corners * ratios
+        return self._moved(corners, size, "resize", size)
 
     def transpose(self, method: int) -> "BoxList":
         """Flip horizontally (0) or vertically (1): x becomes width - 1 - x."""
@@ -127,12 +151,14 @@ class BoxList:
             has_geometry = hasattr(field, "crop")  # Tensors have a resize and a transpose too.
             return getattr(field, method)(argument) if has_geometry else field
 
-        return self._derive(corners, size, "xyxy", move).convert(self.mode)
+        moved = self._derive(corners, size, "xyxy", move)
+        moved.image_fields = {name: move(field) for name, field in self.image_fields.items()}
+        return moved.convert(self.mode)
 
     def _derive(
         self, boxes: Tensor, size: Sequence[int], mode: str, change: Callable[[Any], Any]
     ) -> "BoxList":
         derived = BoxList(boxes, size, mode)
         derived.extra_fields = {name: change(field) for name, field in self.extra_fields.items()}
-        derived.image_fields = dict(self.image_fields)
+        derived.image_fields, derived.conventions = dict(self.image_fields), self.conventions
         return derived

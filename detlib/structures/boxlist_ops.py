@@ -49,7 +49,7 @@ def cat_boxlist(bboxes: Sequence[BoxList]) -> BoxList:
     joined.image_fields = dict(first.image_fields)
     for field in first.fields():
         joined.add_field(field, _cat([boxes.get_field(field) for boxes in bboxes]))
-    return joined
+    return joined.following(first.conventions)
 
 
 def _cat(parts: list[Any]) -> Any:

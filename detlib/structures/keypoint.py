@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from detlib.errors import DetlibError
+from detlib.ops import scale_keypoints
 from detlib.structures.bounding_box import flip_axis
+from detlib.structures.conventions import UPSTREAM, Conventions
 
 _PARTS = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
 PERSON_NAMES = ("nose", *(f"{side}_{part}" for part in _PARTS for side in ("left", "right")))
@@ -42,6 +44,7 @@ class Keypoints:
     """`keypoints` is [N, K, 3]: x, y and visibility, where 0 means not labelled."""
 
     names: Sequence[str] = ()
+    conventions: Conventions = UPSTREAM
 
     def __init__(
         self, keypoints: Any, size: Sequence[int], names: Sequence[str] | None = None
@@ -66,8 +69,9 @@ class Keypoints:
         return mirror_order(self.names, method) is not None
 
     def resize(self, size: Sequence[int]) -> "Keypoints":
-        ratios = self.keypoints.new_tensor([size[0] / self.size[0], size[1] / self.size[1], 1])
-        return self._derive(self.keypoints * ratios, size)
+        ratios = self.keypoints.new_tensor([size[0] / self.size[0], size[1] / self.size[1]])
+        shift = self.conventions.keypoint_shift
+        return self._derive(scale_keypoints(self.keypoints, ratios, shift), size)
 
     def transpose(self, method: int) -> "Keypoints":
         axis, order = flip_axis(method), mirror_order(self.names, method)

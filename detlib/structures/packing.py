@@ -1,6 +1,7 @@
 """The library boundary: between per-image objects and the model's padded tensors."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,8 +9,10 @@ from torch import Tensor
 from detlib.errors import DetlibError, NonFiniteError
 from detlib.structures.batch import Detections, Images, Targets
 from detlib.structures.bounding_box import BoxList
+from detlib.structures.conventions import UPSTREAM, Conventions
 from detlib.structures.image_list import ImageList
 from detlib.structures.keypoint import Keypoints, PersonKeypoints
+from detlib.structures.label_map import IGNORED, LabelMap
 from detlib.structures.segmentation_mask import SegmentationMask
 
 # With `bucketed`, nearly all batches share one capacity, and so one CUDA graph. The kernels'
@@ -24,8 +27,13 @@ def pack_images(images: ImageList) -> Images:
     return Images(images.tensors, sizes)
 
 
-def pack_targets(targets: Sequence[BoxList], bucketed: bool = False) -> Targets:
-    """Pad each image's objects to one count. Nothing is dropped: the capacity grows to fit."""
+def pack_targets(
+    targets: Sequence[BoxList], bucketed: bool = False, canvas: Sequence[int] = (0, 0)
+) -> Targets:
+    """Pad each image's objects to one count. Nothing is dropped: the capacity grows to fit.
+
+    Label maps are padded to the height and width `canvas`, at least.
+    """
     slots = max(1, *map(len, targets))
     slots = _capacity(slots, _OBJECT_CAPACITY) if bucketed else slots
     boxes = targets[0].bbox.new_zeros(len(targets), slots, 4)
@@ -53,7 +61,7 @@ def pack_targets(targets: Sequence[BoxList], bucketed: bool = False) -> Targets:
             num_edges += len(masks.edges)
     rows = _capacity(num_edges, _EDGE_CAPACITY_PER_IMAGE * len(targets)) if bucketed else num_edges
     edges = torch.cat([*outlines, torch.zeros(max(1, rows) - num_edges, 5)])
-    fields, image_fields = _pack_fields(targets, slots), _pack_image_fields(targets)
+    fields, image_fields = _pack_fields(targets, slots), _pack_image_fields(targets, canvas)
     return Targets(boxes, labels, labels > 0, edges, ranges, keypoints, fields, image_fields)
 
 
@@ -79,15 +87,26 @@ def _pack_fields(targets: Sequence[BoxList], slots: int) -> dict[str, Tensor]:
     return packed
 
 
-def _pack_image_fields(targets: Sequence[BoxList]) -> dict[str, Tensor]:
+def _pack_image_fields(targets: Sequence[BoxList], canvas: Sequence[int]) -> dict[str, Tensor]:
     names = sorted({name for target in targets for name in target.image_fields})
     packed = {}
     for name in names:
-        parts = [target.image_fields.get(name) for target in targets]
+        parts: list[Any] = [target.image_fields.get(name) for target in targets]
+        if all(isinstance(part, LabelMap) for part in parts):
+            packed[name] = _pack_label_maps([part.labels for part in parts], canvas)
+            continue
         tensors = [torch.as_tensor(part) for part in parts if part is not None]
         if len(tensors) < len(targets) or len({part.shape for part in tensors}) > 1:
             raise DetlibError(f"The image field {name!r} needs one shape, on every image.")
         packed[name] = torch.stack(tensors)
+    return packed
+
+
+def _pack_label_maps(maps: list[Tensor], canvas: Sequence[int]) -> Tensor:
+    height, width = (max(sides) for sides in zip(canvas, *(x.shape for x in maps), strict=True))
+    packed = maps[0].new_full([len(maps), height, width], IGNORED)
+    for slot, labels in zip(packed, maps, strict=True):
+        slot[: labels.size(0), : labels.size(1)] = labels
     return packed
 
 
@@ -106,7 +125,9 @@ def _capacity(needed: int, smallest: int) -> int:
     return smallest
 
 
-def unpack_detections(detections: Detections, sizes: Sequence[Sequence[int]]) -> list[BoxList]:
+def unpack_detections(
+    detections: Detections, sizes: Sequence[Sequence[int]], conventions: Conventions = UPSTREAM
+) -> list[BoxList]:
     """A BoxList for each image (`sizes` are heights and widths), ordered by class, then score."""
     if not detections.finite:
         raise NonFiniteError("The network's output is NaN or infinite.")
@@ -122,14 +143,15 @@ def unpack_detections(detections: Detections, sizes: Sequence[Sequence[int]]) ->
         if detections.keypoints is not None:
             found = detections.keypoints[image, order]
             kind = PersonKeypoints if found.size(1) == len(PersonKeypoints.names) else Keypoints
-            keypoints = kind(
-                torch.cat([found[..., :2], found.any(2, keepdim=True)], 2), result.size
-            )
+            visible = found.any(2, keepdim=True).float()
+            if conventions.keypoint_scores:
+                visible = visible * found[..., 2:].exp()
+            keypoints = kind(torch.cat([found[..., :2], visible], 2), result.size)
             keypoints.add_field("logits", found[..., 2])
             result.add_field("keypoints", keypoints)
         for name, values in (detections.fields or {}).items():
             result.add_field(name, values[image, order])
         for name, values in (detections.image_fields or {}).items():
             result.image_fields[name] = values[image]
-        results.append(result)
+        results.append(result.following(conventions))
     return results

@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from detlib.ops import to_continuous
 from detlib.structures.bounding_box import BoxList
 from detlib.structures.rle import encode_runs
 
@@ -31,11 +32,7 @@ class _Runs(NamedTuple):
 
 def _find_runs(detections: BoxList, threshold: float) -> _Runs:
     masks = detections.get_field("mask").detach().float().cpu()[:, 0]
-    # A zero border lets a mask fade out past its box, which grows to match.
-    boxes = detections.convert("xyxy").bbox.detach().cpu()
-    centre = (boxes[:, 2:] + boxes[:, :2]) * 0.5
-    half = (boxes[:, 2:] - boxes[:, :2]) * 0.5 * ((masks.size(-1) + 2) / masks.size(-1))
-    corners = torch.cat([centre - half, centre + half], 1).long().numpy()
+    corners = _spans(detections, masks.size(-1))
     by_column = np.pad(masks.numpy().transpose(0, 2, 1), [(0, 0), (1, 1), (1, 1)])
     step, parts = max(1, _COLUMNS_AT_ONCE // detections.size[0]), []
     for start in range(0, max(1, len(masks)), step):
@@ -45,15 +42,28 @@ def _find_runs(detections: BoxList, threshold: float) -> _Runs:
     return _Runs(*map(np.concatenate, zip(*parts, strict=True)))
 
 
+def _spans(detections: BoxList, side: int) -> NDArray[np.float64]:
+    """Where each mask lies, in continuous coordinates, with a border of zeros to fade into."""
+    boxes, conventions = detections.convert("xyxy").bbox.detach().cpu(), detections.conventions
+    if conventions.continuous:
+        boxes = to_continuous(boxes)
+    centre = (boxes[:, 2:] + boxes[:, :2]) * 0.5
+    half = (boxes[:, 2:] - boxes[:, :2]) * 0.5 * ((side + 2) / side)
+    grown = torch.cat([centre - half, centre + half], 1)
+    if not conventions.aligned:  # The corners are cut to whole pixels, and both are included.
+        grown = to_continuous(grown.trunc())
+    return grown.double().numpy()
+
+
 def _solve(by_column: Any, corners: Any, size: tuple[int, int], threshold: float) -> _Runs:
     x1, y1, x2, y2 = corners.T
     across, down = by_column.shape[1:]
-    lefts = x1.clip(0, size[0])
-    widths = ((x2 + 1).clip(0, size[0]) - lefts).clip(min=0)
+    lefts = np.floor(x1).clip(0, size[0]).astype(np.int64)
+    widths = (np.ceil(x2).clip(0, size[0]).astype(np.int64) - lefts).clip(min=0)
     masks = np.arange(len(corners)).repeat(widths)
     columns = np.arange(len(masks)) + (lefts - widths.cumsum() + widths)[masks]
 
-    place = (columns - x1[masks] + 0.5) * (across / (x2 - x1 + 1).clip(min=1))[masks] - 0.5
+    place = (columns - x1[masks] + 0.5) * (across / (x2 - x1).clip(min=1e-6))[masks] - 0.5
     place = place.clip(0, across - 1)
     cell = np.minimum(place.astype(np.int64), across - 2)
     share, table = (place - cell).astype(np.float32)[:, None], by_column.reshape(-1, down)
@@ -65,7 +75,7 @@ def _solve(by_column: Any, corners: Any, size: tuple[int, int], threshold: float
     low, high = (values.ravel()[index].astype(np.float64) for index in (before, before + 1))
     line, cell = np.divmod(before, down)
     crossing = cell + (threshold - low) / (high - low)
-    rows = (crossing + 0.5) * ((y2 - y1 + 1) / down)[masks[line]] - 0.5 + y1[masks[line]]
+    rows = (crossing + 0.5) * ((y2 - y1) / down)[masks[line]] - 0.5 + y1[masks[line]]
     tops = (np.floor(rows[::2]) + 1).clip(0, size[1]).astype(np.int64)
     ends = np.ceil(rows[1::2]).clip(0, size[1]).astype(np.int64)
     kept = ends > tops

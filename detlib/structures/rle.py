@@ -49,9 +49,17 @@ def encode_runs(
     lasts += np.arange(1, count + 1)
     lengths = np.diff(changes, prepend=0)
     lengths[lasts[:-1]] = changes[lasts[:-1]]
-    plain = [{"size": [height, width], "counts": x} for x in np.split(lengths, lasts)[:-1]]
-    rles = coco_mask.frPyObjects(plain, height, width) if count else []
-    return [{"size": [height, width], "counts": rle["counts"].decode()} for rle in rles]
+    return [
+        compressed({"size": [height, width], "counts": x}) for x in np.split(lengths, lasts)[:-1]
+    ]
+
+
+def compressed(rle: dict[str, Any]) -> dict[str, Any]:
+    """An RLE whose `counts` are run lengths, as one whose `counts` are text."""
+    return {
+        "size": rle["size"],
+        "counts": coco_mask.frPyObjects(rle, *rle["size"])["counts"].decode(),
+    }
 
 
 def masks_by_value(ids: NDArray[Any]) -> dict[int, dict[str, Any]]:

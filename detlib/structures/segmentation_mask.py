@@ -10,6 +10,7 @@ from torch import Tensor
 from detlib.errors import DetlibError
 from detlib.ops import force_kernels, rasterize
 from detlib.structures.bounding_box import flip_axis
+from detlib.structures.conventions import UPSTREAM, Conventions
 from detlib.structures.outlines import Edges, outline
 
 
@@ -20,6 +21,8 @@ class SegmentationMask:
     whatever `mode` says. All are kept as outlines, so transforms lose nothing and no object costs
     a bitmap: `edges[ranges[i, 0] : ranges[i, 1]]` are object i's.
     """
+
+    conventions: Conventions = UPSTREAM
 
     def __init__(self, instances: Any, size: Sequence[int], mode: str = "poly") -> None:
         if mode not in ("poly", "mask"):
@@ -42,9 +45,10 @@ class SegmentationMask:
         return self._derive(self.edges * self.edges.new_tensor([*ratios, *ratios, 1]), size)
 
     def transpose(self, method: int) -> "SegmentationMask":
-        """Bitmaps and RLE flip exactly. In a polygon, as upstream, x becomes width - 1 - x."""
+        """The flip is exact, except that upstream makes a polygon's x width - 1 - x."""
         axis, edges = flip_axis(method), self.edges.clone()
-        edges[:, axis:4:2] = self.size[axis] - edges[:, axis:4:2] - self._in_polygon
+        slip = 0 if self.conventions.continuous else self._in_polygon
+        edges[:, axis:4:2] = self.size[axis] - edges[:, axis:4:2] - slip
         return self._derive(edges, self.size)
 
     def crop(self, box: Sequence[float]) -> "SegmentationMask":
@@ -93,5 +97,5 @@ class SegmentationMask:
     ) -> "SegmentationMask":
         derived = SegmentationMask([], size, mode or self.mode)
         derived.edges, derived.ranges = edges, self.ranges if ranges is None else ranges
-        derived._in_polygon = self._in_polygon
+        derived._in_polygon, derived.conventions = self._in_polygon, self.conventions
         return derived

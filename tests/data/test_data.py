@@ -12,8 +12,8 @@ from detlib.config import resolve
 from detlib.data import COCODataset, make_data_loader
 from detlib.data.build import inference_loader
 from detlib.data.from_config import open_datasets
+from detlib.data.resizing import resize
 from detlib.data.sampling import aspect_buckets, training_batches
-from detlib.data.transforms import resize
 from detlib.errors import DetlibError
 from detlib.formats.images import read_image, to_tensor
 from detlib.modeling import build_detection_model

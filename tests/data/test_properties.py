@@ -23,7 +23,7 @@ def test_boxes_masks_and_keypoints_follow_the_pixels(seed):
         transform = Transform(sizes, 250, (0.5, 0.5), [("BRIGHTNESS", 0.1)], zoom)
         pixels, moved = transform(image, target, case)
         assert moved.size == (pixels.size(2), pixels.size(1))
-        largest = transform.shape(*image.shape[1:], transform.min_size_for(case))
+        largest = transform.shape(*image.shape[1:], transform.room_for(case)[0])
         assert (torch.tensor(pixels.shape[1:]) <= torch.tensor(largest)).all()
         # Inclusive coordinates leave a box up to one source pixel short.
         slack = 1 + zoom[1] * max(sizes) / min(image.shape[1:])

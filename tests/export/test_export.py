@@ -9,13 +9,14 @@ import pytest
 import torch
 
 from detlib.cli import main
-from detlib.data.transforms import resized_shape
+from detlib.data.resizing import resized_shape
 from detlib.errors import DetlibError
 from detlib.export import export, torchscript
 from detlib.export.serving import Resize
 from detlib.formats.images import read_image, to_tensor
 from detlib.inference import Predictor
 from detlib.modeling.normalizer import PixelAffine
+from detlib.structures.conventions import CONVENTIONS
 from detlib.utils.torchscript import load as load_scripted
 
 from helpers import changed, read_json
@@ -49,7 +50,8 @@ def test_the_file_matches_the_predictor_on_any_image(reference, format, name, dt
         file = onnx.load("model")
         assert json.loads(file.metadata_props[0].value) == metadata
         assert {node.domain for node in file.graph.node} == {""}
-        weights = {tensor.data_type for tensor in file.graph.initializer if len(tensor.dims) == 4}
+        kernels = {node.input[1] for node in file.graph.node if node.op_type == "Conv"}
+        weights = {tensor.data_type for tensor in file.graph.initializer if tensor.name in kernels}
         assert weights == {getattr(onnx.TensorProto, dtype.upper().removesuffix("32"))}
         assert b"site-packages" not in Path("model").read_bytes()
     else:
@@ -75,12 +77,17 @@ def test_the_file_matches_the_predictor_on_any_image(reference, format, name, dt
         ]
 
 
-def test_the_files_resize_is_the_loaders(cfg):
-    cfg = changed(cfg, {"INPUT.MIN_SIZE_TEST": 80, "INPUT.MAX_SIZE_TEST": 133})
+@pytest.mark.parametrize("name", CONVENTIONS)
+def test_the_files_resize_is_the_loaders(cfg, name):
+    cfg = changed(
+        cfg, {"INPUT.MIN_SIZE_TEST": 80, "INPUT.MAX_SIZE_TEST": 133, "MODEL.CONVENTIONS": name}
+    )
     resize = Resize(cfg, PixelAffine([0, 0, 0], [1, 1, 1], True))
     for height, width in [(30, 76), (3, 2), *torch.randint(1, 300, (300, 2)).tolist()]:
         size = resize(torch.zeros(3, height, width, dtype=torch.uint8))[1]
-        assert tuple(size[0].tolist()) == resized_shape(height, width, 80, 133)
+        assert tuple(size[0].tolist()) == resized_shape(
+            height, width, 80, 133, CONVENTIONS[name].sizing
+        )
 
 
 def test_it_loads_without_detlib_and_bakes_in_no_device(checkpoint):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from detlib import Predictor
-from detlib.data.transforms import resize
+from detlib.data.resizing import resize
 from detlib.errors import DetlibError
 from detlib.export import export, pt2, torchscript
 from detlib.formats.images import read_image, to_tensor

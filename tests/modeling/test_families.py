@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F
 from torchvision.ops import sigmoid_focal_loss
 
-from detlib import engine, ops
+from detlib import engine, ops, precision
 from detlib.engine import load_config
 from detlib.errors import DetlibError
 from detlib.export import export
@@ -19,6 +20,7 @@ from detlib.inference.step import inference_step
 from detlib.modeling import build_detection_model
 from detlib.structures.keypoint import PERSON_NAMES, mirror_order
 from detlib.utils.nested import flatten
+from detlib.utils.tensors import map_tensors
 
 from families import FAMILIES, add_keypoints, family_values
 from helpers import (
@@ -50,7 +52,11 @@ def test_it_trains_tests_predicts_and_exports(family, name, dtype, shapes):
     tasks = {"box_proposal"} if name == "rpn" else {"bbox"}
     tasks |= {
         task
-        for task, key in (("segm", "MASK_ON"), ("keypoints", "KEYPOINT_ON"))
+        for task, key in (
+            ("segm", "MASK_ON"),
+            ("panoptic", "PANOPTIC_ON"),
+            ("keypoints", "KEYPOINT_ON"),
+        )
         if family.MODEL[key]
     }
     assert metrics["per_class"].keys() == tasks
@@ -67,7 +73,9 @@ def test_it_trains_tests_predicts_and_exports(family, name, dtype, shapes):
         assert len(outputs) == 2 + len(tasks)
 
 
-@pytest.mark.parametrize("name", ["retinanet", "keypoints", "c4"])
+@pytest.mark.parametrize(
+    "name", ["retinanet", "keypoints", "c4", "cascade", "panoptic", "retinanet_torchvision"]
+)
 @pytest.mark.slow
 def test_it_exports_to_onnx(family):
     pytest.importorskip("onnxruntime")
@@ -91,6 +99,30 @@ def test_graphs_replay_what_the_references_compute(family, graphs):
         escapes = any(family.MODEL.RESNETS.STAGE_WITH_DCN) and escaping_ops()
         assert step.gradients.replays == detect.replays == (2 if kernels and not escapes else 0)
     torch.testing.assert_close(*results, **TOLERANCE)
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "deformable"])
+def test_no_shape_depends_on_the_data(family):
+    model, (batch,) = build_detection_model(family), training_batches(family, 1)
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode, ops.force_kernels(True):
+        images, targets = map_tensors(mode.from_tensor, batch)
+        if hasattr(model, "sample"):
+            sampled = model.sample(images, targets)
+            losses = model.instance_losses(sampled, model.box_losses(sampled), 8)
+        else:
+            losses = model.losses(images, targets)
+        trained = [p for p in model.parameters() if p.requires_grad]
+        assert len(torch.autograd.grad(sum(losses.values()), trained)) == len(trained)
+        assert model.eval().detect(images).boxes.size(0) == 2
+
+
+@pytest.mark.parametrize("name", ["cascade", "panoptic", "retinanet_detectron2"])
+def test_every_strategy_gives_float32s_losses(family):
+    batch, losses = training_batches(family, 1, DEVICE), {}
+    for dtype in precision.names(training=True):
+        step, _ = make_step(family, dtype)
+        losses[dtype] = step.run(batch)[: len(step.loss_names)].sum().item()
+    assert losses == pytest.approx(dict.fromkeys(losses, losses["float32"]), rel=0.1)
 
 
 def upstream_configs(reference):

@@ -65,7 +65,8 @@ def test_nms_of_nothing():
 
 @pytest.mark.parametrize("low_quality", [False, True])
 @pytest.mark.parametrize("shared", [False, True])
-def test_matching(low_quality, shared):
+@pytest.mark.parametrize("continuous", [False, True])
+def test_matching(low_quality, shared, continuous):
     boxes = (random_boxes(3, 700) / 5).round() * 5 - 10
     objects = (random_boxes(3, 9) / 5).round() * 5
     objects[0, :2] = boxes[0, 0]  # a tie between objects
@@ -77,25 +78,27 @@ def test_matching(low_quality, shared):
     def match(boxes, *rest):
         return ops.match_boxes(boxes[:1].expand(3, -1, -1) if shared else boxes, *rest)
 
-    matches, expected = both(match, boxes, objects, valid, 0.5, 0.25, low_quality)
+    matches, expected = both(match, boxes, objects, valid, 0.5, 0.25, low_quality, continuous)
     assert_identical(matches, expected)
     assert {-2, -1, 0} <= set(matches[0].tolist())
     assert not {1, 2} & set(matches[0].tolist())
     assert (matches[2] == -1).all()
 
 
-def pool_and_backpropagate(boxes, images, valid, dtype, size, ratio, channels=20):
+def pool_and_backpropagate(boxes, images, valid, dtype, size, ratio, channels=20, aligned=False):
     torch.manual_seed(1)
     features = [torch.randn(2, channels, side, side + 3) for side in (21, 11, 6, 3)]
     features = [feature.to(boxes.device, dtype).requires_grad_() for feature in features]
-    pooled = ops.roi_align(features, boxes, images, valid, SCALES, size, ratio)
+    pooled = ops.roi_align(features, boxes, images, valid, SCALES, size, ratio, aligned, aligned)
     grad = torch.randn(pooled.shape).to(pooled)
     return pooled, *torch.autograd.grad(pooled, features, grad)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("size", "ratio"), [(7, 2), (14, 2), (3, 0)])
-def test_roi_align(dtype, size, ratio):
+@pytest.mark.parametrize(
+    ("size", "ratio", "aligned"), [(7, 2, False), (9, 2, True), (3, 0, False), (3, 0, True)]
+)
+def test_roi_align(dtype, size, ratio, aligned):
     special = [
         [0, 0, 95, 83],  # the whole map
         [-30, -20, 20, 10],  # over the edge
@@ -111,7 +114,7 @@ def test_roi_align(dtype, size, ratio):
     boxes = torch.cat([random_boxes(4, extent=70), torch.tensor(special)])
     valid = torch.arange(14) < 13
     actual, expected = both(
-        pool_and_backpropagate, boxes, torch.arange(14) % 2, valid, dtype, size, ratio
+        pool_and_backpropagate, boxes, torch.arange(14) % 2, valid, dtype, size, ratio, 20, aligned
     )
     assert_near(actual, expected, dtype)
     assert not actual[0][-1].any()

@@ -25,9 +25,9 @@ def assert_near(actual, expected, share):
 
 
 def read_a_pyramid(features, boxes, images, valid):
-    """Three poolings, some patches, and a reader that knows nothing of shared gradients."""
+    """Several poolings, some patches, and a reader that knows nothing of shared gradients."""
     pyramid = ops.share_gradient(features)
-    forms = [(3, 2), (4, 1), (2, 3)]
+    forms = [(3, 2), (4, 1), (2, 3), (3, 0, True, True), (2, 0)]
     outputs = [ops.roi_align(pyramid, boxes, images, valid, SCALES, *form) for form in forms]
     cells = torch.tensor([[0, 17, 200], [119, 120, 149]], device=boxes.device) % 162
     return [*outputs, ops.gather_patches(pyramid, cells), pyramid[1].square()]

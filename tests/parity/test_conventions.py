@@ -5,7 +5,7 @@ import torch
 
 from detlib import ops
 from detlib.config import default_config
-from detlib.data.transforms import resized_shape
+from detlib.data.resizing import resized_shape
 from detlib.modeling.dense_heads.anchors import cell_anchors
 from detlib.ops import matching
 from detlib.solver import make_lr_scheduler, make_optimizer

@@ -1,3 +1,4 @@
+import hashlib
 import http.server
 import os
 import pickle
@@ -9,15 +10,16 @@ import huggingface_hub.errors
 import numpy as np
 import pytest
 import torch
+from torchvision.models import detection, get_model_weights, list_models
 
 from detlib import engine
 from detlib.checkpoint import load_weights
 from detlib.config.weights import read_weights
 from detlib.errors import DetlibError
 from detlib.modeling import build_detection_model
-from detlib.pretrained import caffe2, download, model_catalog
+from detlib.pretrained import caffe2, download, model_catalog, zoo
 
-from helpers import assert_identical, changed, read_json
+from helpers import assert_identical, changed, read_json, run
 
 CONFIGS = {
     "e2e_mask_rcnn_R_50_FPN_1x": "e2e_mask_rcnn_R_50_FPN_1x.yaml",
@@ -157,3 +159,48 @@ def test_a_refusal_by_the_hub_is_not_blamed_on_the_network(monkeypatch, kind, co
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
     with pytest.raises(DetlibError, match=advice):
         read_weights("hf://owner/name")
+
+
+def test_the_zoo_downloads_once_checks_the_hash_and_says_what_to_fetch(
+    server, checkpoint, shapes, monkeypatch, capsys
+):
+    address, requests = server
+    monkeypatch.setenv("TORCH_HOME", "home")
+    monkeypatch.setitem(zoo.ADDRESSES, "torchvision", address)
+    digest = hashlib.sha256(checkpoint.read_bytes()).hexdigest()[:8]
+    names = {"good": digest, "cut": digest, "other": "0" * 8, "gone": digest}
+    models = [
+        zoo.Published("torchvision", x, f"{x}-{end}.pth", end, "1") for x, end in names.items()
+    ]
+    monkeypatch.setattr(zoo, "MODELS", models)
+    photo = shapes.with_suffix("") / "0001.png"
+    for _ in range(2):
+        assert (
+            run(
+                "predict", "--ckpt", "zoo://torchvision/good", "--input", photo, "--output", "found"
+            )
+            == 0
+        )
+    assert requests == [f"/good-{digest}.pth"]
+    for name, cause in (("cut", "published hash"), ("other", "published hash"), ("gone", "404")):
+        with pytest.raises(DetlibError, match=f"(?s){cause}.*fetch {address}{name}.*finetune.yaml"):
+            read_weights(f"zoo://torchvision/{name}")
+    (kept,) = Path("home/hub/checkpoints").iterdir()
+    kept.write_bytes(b"damaged")
+    with pytest.raises(DetlibError, match="does not have the hash in its name"):
+        read_weights("zoo://torchvision/good")
+    with pytest.raises(DetlibError, match="Did you mean zoo://torchvision/good"):
+        read_weights("zoo://torchvision/god")
+
+
+def test_the_zoo_agrees_with_torchvisions_own_records(capsys):
+    published = {
+        weights.url: weights.meta["_metrics"]["COCO-val2017"]
+        for name in list_models(detection)
+        for weights in get_model_weights(name)
+        if "resnet50" in name and "fcos" not in name
+    }
+    own = {model.url: model.scores for model in zoo.MODELS if model.library == "torchvision"}
+    assert own == {url: "/".join(map(str, scores.values())) for url, scores in published.items()}
+    assert run("zoo") == 0
+    assert capsys.readouterr().out.count("zoo://") == 22

@@ -41,6 +41,7 @@ def call_every_op():
     ops.batched_nms(boxes, valid, 0.7, 10)
     ops.batched_nms(boxes, valid, 0.5, 10, labels)
     ops.match_boxes(boxes, boxes, valid, 0.7, 0.3, True)
+    ops.match_boxes(boxes, boxes, valid, 0.7, 0.3, True, continuous=True)
     ops.rasterize(torch.ones(8, 5), labels.view(64, 2), boxes[0], 28, 28)
     for dtype, size, ratio in (
         (torch.bfloat16, 7, 2),
@@ -49,7 +50,7 @@ def call_every_op():
     ):
         feature = torch.ones(2, 256, 8, 8, dtype=dtype, requires_grad=True)
         pyramid, rois = ops.share_gradient([feature]), (boxes[0], labels[0], valid[0], [0.25])
-        pooled = ops.roi_align(pyramid, *rois, size, ratio).sum()
+        pooled = ops.roi_align(pyramid, *rois, size, ratio, True, ratio == 0).sum()
         if size == 7:  # The box head and the mask head share one launch.
             pooled = pooled + ops.roi_align(pyramid, *rois, 14, ratio).sum()
         pooled.backward()

@@ -1,8 +1,12 @@
 """Tiny versions of each detector family, and data with keypoints for them."""
 
+import json
 from pathlib import Path
 
-from helpers import edited
+import numpy as np
+from PIL import Image
+
+from helpers import edited, read_json
 
 _SCALES = (0.25, 0.125, 0.0625, 0.03125)
 _C4 = {
@@ -32,16 +36,37 @@ _GROUP_NORM = {
     "MODEL.ROI_BOX_HEAD.USE_GN": True,
     "MODEL.ROI_MASK_HEAD.USE_GN": True,
 }
+_RETINANET = {
+    "MODEL.MASK_ON": False,
+    "MODEL.RETINANET_ON": True,
+    "MODEL.BACKBONE.CONV_BODY": "R-14-FPN-RETINANET",
+    "MODEL.RETINANET.NUM_CONVS": 1,
+    "MODEL.RETINANET.INFERENCE_TH": 0.001,
+    "MODEL.RETINANET.PRE_NMS_TOP_N": 30,
+    "TEST.DETECTIONS_PER_IMG": 10,
+}
 FAMILIES = {
     "c4": _C4,
-    "retinanet": {
-        "MODEL.MASK_ON": False,
-        "MODEL.RETINANET_ON": True,
-        "MODEL.BACKBONE.CONV_BODY": "R-14-FPN-RETINANET",
-        "MODEL.RETINANET.NUM_CONVS": 1,
-        "MODEL.RETINANET.INFERENCE_TH": 0.001,
-        "MODEL.RETINANET.PRE_NMS_TOP_N": 30,
-        "TEST.DETECTIONS_PER_IMG": 10,
+    "retinanet": _RETINANET,
+    "retinanet_detectron2": _RETINANET | {"MODEL.CONVENTIONS": "detectron2"},
+    "retinanet_torchvision": _RETINANET
+    | {
+        "MODEL.CONVENTIONS": "torchvision",
+        "MODEL.RETINANET.USE_GN": True,
+        "MODEL.GROUP_NORM.NUM_GROUPS": 2,
+    },
+    "torchvision_keypoints": _KEYPOINTS
+    | {"MODEL.CONVENTIONS": "torchvision", "MODEL.RPN.TWO_CONVS": True},
+    "cascade": {
+        "MODEL.CONVENTIONS": "detectron2",
+        "MODEL.ROI_BOX_HEAD.NAME": "CascadeBoxHead",
+        "MODEL.ROI_BOX_HEAD.POOLER_SAMPLING_RATIO": 0,
+    },
+    "panoptic": {
+        "MODEL.CONVENTIONS": "detectron2",
+        "MODEL.PANOPTIC_ON": True,
+        "MODEL.PANOPTIC.CONV_DIM": 8,
+        "MODEL.GROUP_NORM.NUM_GROUPS": 2,
     },
     "keypoints": _KEYPOINTS | {"MODEL.MASK_ON": False},
     "masks_and_keypoints": _KEYPOINTS,
@@ -85,6 +110,27 @@ def add_keypoints(data):
         ]
 
 
+def write_panoptic(shapes, folder):
+    """Sky above and ground below, with a void row between them."""
+    contents, rows = read_json(shapes), []
+    Path(folder, "panoptic").mkdir(exist_ok=True)
+    for image in contents["images"]:
+        ids = np.zeros((image["height"], image["width"], 3), np.uint8)
+        ids[:50, :, 0], ids[51:, :, 1] = 1, 1
+        Image.fromarray(ids).save(Path(folder, "panoptic", image["file_name"]))
+        segments = [{"id": 1, "category_id": 8}, {"id": 256, "category_id": 9}]
+        rows.append(
+            {"image_id": image["id"], "file_name": image["file_name"], "segments_info": segments}
+        )
+    stuff = [{"id": 8, "name": "sky", "isthing": 0}, {"id": 9, "name": "ground", "isthing": 0}]
+    categories = [row | {"isthing": 1} for row in contents["categories"]] + stuff
+    path = Path(folder, "panoptic.json")
+    path.write_text(json.dumps(contents | {"annotations": rows, "categories": categories}))
+    return path
+
+
 def family_values(name, shapes, folder: Path):
     data = edited(shapes, folder, add_keypoints)
+    if name == "panoptic":
+        data += f"::{write_panoptic(shapes, folder)}"
     return FAMILIES[name] | {"DATASETS.TRAIN": data, "DATASETS.TEST": data}

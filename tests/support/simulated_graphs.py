@@ -162,18 +162,18 @@ def stand_in_for_kernels(monkeypatch):
 
     pooling, drawing = sys.modules["detlib.ops.roi_align"], sys.modules["detlib.ops.rasterize"]
 
-    def pool(pooled, features, boxes, images, levels, scales, ratio):
+    def pool(pooled, features, boxes, images, levels, scales, *rest):
         pooled.copy_(
-            pooling._reference(features, boxes, images, levels, scales, pooled.size(2), ratio)
+            pooling._reference(features, boxes, images, levels, scales, pooled.size(2), *rest)
         )
 
-    def unpool(gradients, poolings, scales):
+    def unpool(gradients, poolings, scales, aligned):
         for level, gradient in enumerate(gradients):
             gradient.zero_()
             for grad, boxes, images, levels, ratio in poolings:
                 rois = torch.cat([images[:, None].float(), boxes], 1)
                 rows, size = levels == level, grad.size(2)
-                arguments = rois[rows], scales[level], size, size, *gradient.shape, ratio, False
+                arguments = rois[rows], scales[level], size, size, *gradient.shape, ratio, aligned
                 gradient += torch.ops.torchvision._roi_align_backward(
                     grad[rows].float(), *arguments
                 )

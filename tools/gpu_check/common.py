@@ -69,6 +69,7 @@ class Setup:
             for row in contents["annotations"]:
                 x, y, width, height = row["bbox"]
                 row["keypoints"] = [x + width / 2, y + height / 2, 2]
+            path = path.with_name("keypoints_shapes.json")
             path.write_text(json.dumps(contents))
         return str(path)
 

@@ -30,6 +30,11 @@ _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "c4": ("e2e_mask_rcnn_R_50_C4_1x.yaml", {}),
     "keypoints": ("e2e_keypoint_rcnn_R_50_FPN_1x.yaml", {}),
     "retinanet": ("retinanet_R-50-FPN_1x.yaml", {}),
+    "cascade": (
+        "cascade_mask_rcnn_R_50_FPN_1x.yaml",
+        {"MODEL.ROI_BOX_HEAD.POOLER_SAMPLING_RATIO": 0},
+    ),
+    "torchvision": (STOCK, {"MODEL.CONVENTIONS": "torchvision", "MODEL.RPN.TWO_CONVS": True}),
     "rpn": ("rpn_R_50_FPN_1x.yaml", {}),
     "group norm": (STOCK, {"MODEL.FPN.USE_GN": True, "MODEL.ROI_MASK_HEAD.USE_GN": True}),
     "batch norm": (STOCK, {"MODEL.BACKBONE.NORM": "batch", "SOLVER.EMA_DECAY": 0.99}),

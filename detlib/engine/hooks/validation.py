@@ -22,7 +22,11 @@ from detlib.utils.outputs import fingerprint
 
 logger = logging.getLogger(__name__)
 
-_HEADLINES = {"box_proposal": "AR@1000", "voc": "mAP"}  # Other tasks go by their AP.
+_HEADLINES = {
+    "box_proposal": "AR@1000",
+    "voc": "mAP",
+    "panoptic": "PQ",
+}  # Other tasks go by their AP.
 
 
 def validation_period(cfg: Config) -> int:

@@ -1,1 +1,1 @@
-"""The heads that score anchors: the region proposal network, and RetinaNet's."""
+"""The heads that work on whole maps: the proposal network, RetinaNet's, and the semantic one."""

@@ -38,11 +38,13 @@ class ProposalSelector(nn.Module):
         nms_threshold: float,
         min_size: int,
         shared_by_pairs: bool,
+        continuous: bool = False,
     ) -> None:
         super().__init__()
         self.train_limits = (pre_nms[0], post_nms[0], across_levels[0])
         self.test_limits = (pre_nms[1], post_nms[1], across_levels[1])
-        self.nms_threshold, self.min_size = nms_threshold, min_size
+        self.nms_threshold, self.continuous = nms_threshold, continuous
+        self.min_size = max(float(min_size), 0.001 if continuous else 0.0)
         self.shared_by_pairs = shared_by_pairs
         self.coder = coder
 
@@ -50,8 +52,8 @@ class ProposalSelector(nn.Module):
         pre_nms, post_nms, limit = self.train_limits if self.training else self.test_limits
         batch, levels = sizes.size(0), len(outputs.logits)
         scores, _, deltas, anchors, finite = best_of_each_level(outputs, pre_nms, 1)
-        boxes = ops.clip_boxes(self.coder.decode(deltas, anchors), sizes)
-        valid = (scores > float("-inf")) & (ops.box_sides(boxes) >= self.min_size).all(2)
+        boxes = ops.clip_boxes(self.coder.decode(deltas, anchors), sizes, self.continuous)
+        valid = (scores > float("-inf")) & ops.has_extent(boxes, self.min_size)
 
         boxes, scores = boxes.view(-1, pre_nms, 4), scores.view(-1, pre_nms)
         post_nms = min(pre_nms, post_nms)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from detlib import ops
-from detlib.config import Config
+from detlib.config import Config, conventions_of
 from detlib.modeling.box_coder import BoxCoder
 from detlib.modeling.dense_heads import rpn_layers  # noqa: F401  (registers the built-in head)
 from detlib.modeling.dense_heads.anchors import AnchorGenerator
@@ -26,9 +26,9 @@ class RPN(Fusing):
 
     def __init__(self, cfg: Config, in_channels: int) -> None:
         super().__init__()
-        rpn = cfg.MODEL.RPN
+        rpn, conventions = cfg.MODEL.RPN, conventions_of(cfg)
         self.anchor_generator = AnchorGenerator(
-            rpn.ANCHOR_SIZES, rpn.ASPECT_RATIOS, rpn.ANCHOR_STRIDE
+            rpn.ANCHOR_SIZES, rpn.ASPECT_RATIOS, rpn.ANCHOR_STRIDE, conventions
         )
         self.head: Any = RPN_HEADS[rpn.RPN_HEAD](cfg, in_channels, self.anchor_generator.per_cell)
         self.selector = ProposalSelector(
@@ -39,13 +39,18 @@ class RPN(Fusing):
             nms_threshold=rpn.NMS_THRESH,
             min_size=rpn.MIN_SIZE,
             shared_by_pairs=rpn.FPN_POST_NMS_PER_BATCH,
+            continuous=conventions.continuous,
         )
         self.sampler = Sampler.from_config(rpn, low_quality=True)
+        self.sampler.matcher.continuous = conventions.continuous
+        self.divides_by_quota = conventions.rpn_divides_by_quota
         self.straddle = rpn.STRADDLE_THRESH
 
     def can_fuse(self) -> bool:
         """Whether the head may be trained on patches around the sampled anchors."""
-        return has_shortcut(self.head, "forward_patches")
+        return (
+            has_shortcut(self.head, "forward_patches") and getattr(self.head, "first", None) is None
+        )
 
     def forward(self, features: list[Tensor]) -> AnchorOutputs:
         if self._is_sparse(features):
@@ -76,6 +81,8 @@ class RPN(Fusing):
         objects = ops.take(targets.boxes, samples.objects)
         box_loss = self.selector.coder.loss(deltas, samples.boxes, objects, samples.positive)
         count = samples.valid.sum().clamp(min=1)
+        if self.divides_by_quota:
+            count = torch.full_like(count, self.sampler.size * sizes.size(0))
         return {
             "loss_objectness": ops.masked_sum(errors, samples.valid) / count,
             "loss_rpn_box_reg": box_loss / count,

@@ -14,22 +14,29 @@ from detlib.modeling.registry import RPN_HEADS
 class RPNHead(Fusing):
     def __init__(self, cfg: Config, in_channels: int, num_anchors: int) -> None:
         super().__init__()
+        self.first: Conv2d | None = None
+        if cfg.MODEL.RPN.TWO_CONVS:
+            self.first = initialise(Conv2d(in_channels, in_channels, 3, padding=1), 0.01)
         self.conv = initialise(Conv2d(in_channels, in_channels, 3, padding=1), 0.01)
         self.cls_logits = initialise(Conv2d(in_channels, num_anchors, 1), 0.01)
         self.bbox_pred = initialise(Conv2d(in_channels, num_anchors * 4, 1), 0.01)
         self.num_anchors = num_anchors
 
     def can_fuse(self) -> bool:
-        return all(is_untouched(x, Conv2d) for x in (self.conv, self.cls_logits, self.bbox_pred))
+        return all(is_untouched(layer, Conv2d) for layer in self.children())
 
     def forward(self, features: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         if self.fused:
+            if self.first is not None:
+                features = [self.first(feature, relu=True) for feature in features]
             if not torch.jit.is_scripting():
                 if self.conv.runs_in_8_bits():  # Only a convolution reads integers as they are.
                     maps = [self.conv(feature, relu=True) for feature in features]
                     return [self.cls_logits(x) for x in maps], [self.bbox_pred(x) for x in maps]
             return self._fused_forward(features)
         else:
+            if self.first is not None:
+                features = [F.relu(self.first(feature)) for feature in features]
             hidden = [F.relu(self.conv(feature)) for feature in features]
             return [self.cls_logits(x) for x in hidden], [self.bbox_pred(x) for x in hidden]
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from detlib.config import conventions_of
 from detlib.errors import DetlibError
 from detlib.structures import (
     BoxList,
@@ -40,7 +41,9 @@ def call_with_boxlists(
         packed = map_tensors(lambda x: x.to(device, non_blocking=True), pack_targets(targets))
         return model.losses(pack_images(images), packed)
 
-    results = unpack_detections(model.detect(pack_images(images)), images.image_sizes)
+    results = unpack_detections(
+        model.detect(pack_images(images)), images.image_sizes, conventions_of(model.cfg)
+    )
     for result in results:
         if model.proposals_only:
             result.add_field("objectness", result.get_field("scores"))

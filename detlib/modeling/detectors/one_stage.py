@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from detlib import ops
 from detlib.config import Config
 from detlib.modeling.backbone import build_backbone
 from detlib.modeling.dense_heads.retinanet_head import RetinaNetHead
@@ -22,12 +23,16 @@ class OneStageDetector(Detector):
         rpn: Any
         selector: DetectionSelector
 
+    def __init__(self, cfg: Config) -> None:
+        super().__init__(cfg)
+        self.clips_after_nms = False
+
     def losses(self, images: Images, targets: Targets) -> dict[str, Tensor]:
         features = self.features(images)
         return self.rpn.losses(features, self.rpn(features), images.sizes, targets)
 
     def detect(self, images: Images) -> Detections:
-        return self.selector(self.candidates(images))
+        return self.detect_among(images, self.candidates(images))
 
     @torch.jit.export
     def candidates(self, images: Images) -> Candidates:
@@ -35,7 +40,12 @@ class OneStageDetector(Detector):
 
     @torch.jit.export
     def detect_among(self, images: Images, candidates: Candidates) -> Detections:
-        return self.selector(candidates)
+        found = self.selector(candidates)
+        if not self.clips_after_nms:
+            return found
+        boxes = ops.clip_boxes(found.boxes, images.sizes, True)
+        scores, labels, valid, finite = found[1:5]
+        return Detections(boxes, scores, labels, valid, finite, None, None, found.fields)
 
 
 @DETECTORS.register("RetinaNet")
@@ -45,6 +55,7 @@ class RetinaNet(OneStageDetector):
         settings = cfg.MODEL.RETINANET
         self.backbone = build_backbone(cfg, from_p3=True)
         self.rpn = RetinaNetHead(cfg, self.backbone.out_channels)
+        self.clips_after_nms = not self.rpn.clips
         self.selector = DetectionSelector(
             settings.INFERENCE_TH, settings.NMS_TH, cfg.TEST.DETECTIONS_PER_IMG
         )

@@ -1,4 +1,4 @@
-"""Faster, Mask and Keypoint R-CNN: one model for eager runs, CUDA graphs and TorchScript."""
+"""The R-CNNs and Panoptic FPN: one model for eager runs, CUDA graphs and TorchScript."""
 
 from typing import Any, NamedTuple
 
@@ -9,12 +9,13 @@ from detlib import ops
 from detlib.config import Config
 from detlib.modeling.backbone import build_backbone
 from detlib.modeling.dense_heads.outputs import AnchorOutputs
+from detlib.modeling.dense_heads.semantic import SemanticHead
 from detlib.modeling.detectors.base import Detector
 from detlib.modeling.detectors.checks import check_anchor_head, check_roi_heads, probe_features
 from detlib.modeling.registry import DETECTORS, PROPOSAL_HEADS
 from detlib.modeling.roi_heads import RoiHeads
 from detlib.modeling.sampler import Samples
-from detlib.modeling.selection import Candidates, DetectionSelector
+from detlib.modeling.selection import Candidates, DetectionSelector, all_finite
 from detlib.structures import Detections, Images, Targets
 
 
@@ -33,7 +34,7 @@ class Sampled(NamedTuple):
 
 @DETECTORS.register("GeneralizedRCNN")
 class GeneralizedRCNN(Detector):
-    """A backbone, a proposal network, a box head and any instance heads."""
+    """A backbone, a proposal network, a box head, any instance heads, and maybe a semantic one."""
 
     def __init__(self, cfg: Config) -> None:
         super().__init__(cfg)
@@ -42,6 +43,9 @@ class GeneralizedRCNN(Detector):
         self.rpn: Any = PROPOSAL_HEADS[cfg.MODEL.RPN.NAME](cfg, self.backbone.out_channels)
         self.roi_heads: Any = RoiHeads(cfg, self.backbone.out_channels)
         self.selector = DetectionSelector(heads.SCORE_THRESH, heads.NMS, heads.DETECTIONS_PER_IMG)
+        self.semantic: SemanticHead | None = None
+        if cfg.MODEL.PANOPTIC_ON:
+            self.semantic = SemanticHead(cfg, self.backbone.out_channels)
 
     def check_parts(self) -> None:
         features = probe_features(self.backbone)
@@ -58,7 +62,8 @@ class GeneralizedRCNN(Detector):
         if not torch.jit.is_scripting():
             features = ops.share_gradient(features)
         outputs = self.rpn(features)
-        samples = self.roi_heads.box.sample(self.rpn.propose(outputs, sizes), targets)
+        drawn = self.roi_heads.box.sample(self.rpn.propose(outputs, sizes), targets)
+        samples = Samples(drawn[0], drawn[1], drawn[2], drawn[3], drawn[4], sizes)
         instances, most = self.roi_heads.count_instances(samples, targets), 0
         if self.roi_heads.has_instance_heads:
             most = sizes.size(0) * self.roi_heads.box.sampler.most_positives(samples)
@@ -70,6 +75,10 @@ class GeneralizedRCNN(Detector):
         features, targets = sampled.features, sampled.targets
         losses = self.roi_heads.box.losses(features, sampled.samples, targets)
         losses.update(self.rpn.losses(features, sampled.anchor_outputs, sampled.sizes, targets))
+        if self.semantic is not None:
+            labels = targets.image_fields.get("semantic")
+            assert labels is not None, "A panoptic model's targets need a `semantic` LabelMap."
+            losses["loss_sem_seg"] = self.semantic.loss(self.semantic(features), labels)
         return losses
 
     @torch.jit.export
@@ -86,7 +95,7 @@ class GeneralizedRCNN(Detector):
 
     def detect(self, images: Images) -> Detections:
         features = self.features(images)
-        return self.roi_heads(features, self.selector(self._candidates(features, images.sizes)))
+        return self._finish(features, self._candidates(features, images.sizes), images.sizes)
 
     @torch.jit.export
     def candidates(self, images: Images) -> Candidates:
@@ -94,7 +103,16 @@ class GeneralizedRCNN(Detector):
 
     @torch.jit.export
     def detect_among(self, images: Images, candidates: Candidates) -> Detections:
-        return self.roi_heads(self.features(images), self.selector(candidates))
+        return self._finish(self.features(images), candidates, images.sizes)
+
+    def _finish(self, features: list[Tensor], candidates: Candidates, sizes: Tensor) -> Detections:
+        found = self.roi_heads(features, self.selector(candidates))
+        if self.semantic is not None:
+            logits = self.semantic(features)
+            boxes, scores, labels, valid, finite, masks, keypoints, fields = found[:8]
+            finite, maps = finite & all_finite(logits), {"semantic": logits, "input_size": sizes}
+            found = Detections(boxes, scores, labels, valid, finite, masks, keypoints, fields, maps)
+        return found
 
     def _candidates(self, features: list[Tensor], sizes: Tensor) -> Candidates:
         return self.roi_heads.box(features, self.rpn.propose(self.rpn(features), sizes), sizes)

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from detlib.config import Config
+from detlib.config import Config, conventions_of
 from detlib.errors import DetlibError
 from detlib.modeling.registry import BOX_HEADS, INSTANCE_HEADS
+from detlib.modeling.roi_heads.pooler import Pooler
 from detlib.modeling.roi_heads.rows import flat_rois, pick, targets_of, unflatten
 from detlib.modeling.sampler import Samples
 from detlib.modeling.selection import all_finite
@@ -34,6 +35,10 @@ class RoiHeads(nn.ModuleDict):
                 raise DetlibError(f"MODEL.ROI_HEADS.EXTRA_HEADS cannot hold a head named {name!r}.")
             self[name] = INSTANCE_HEADS[name](cfg, in_channels)
         self.has_instance_heads = len(self) > 1
+        conventions = conventions_of(cfg)
+        for module in self.modules():
+            if isinstance(module, Pooler):
+                module.continuous, module.aligned = conventions.continuous, conventions.aligned
 
     def count_instances(self, samples: Samples, targets: Targets) -> Tensor:
         """The most ROIs that any instance head trains on."""

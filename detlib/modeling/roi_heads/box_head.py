@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from detlib import ops
-from detlib.config import Config
+from detlib.config import Config, conventions_of
 from detlib.modeling.box_coder import BoxCoder
 from detlib.modeling.dense_heads.proposals import Proposals
 from detlib.modeling.registry import BOX_HEADS, ROI_BOX_FEATURE_EXTRACTORS, ROI_BOX_PREDICTOR
@@ -27,6 +27,7 @@ class BoxHead(nn.Module):
         self.coder = BoxCoder.from_config(heads, heads.BBOX_REG_WEIGHTS)
         self.score_threshold = heads.SCORE_THRESH
         self.class_agnostic = cfg.MODEL.CLS_AGNOSTIC_BBOX_REG
+        self.continuous = conventions_of(cfg).continuous
 
     def sample(self, proposals: Proposals, targets: Targets) -> Samples:
         """The objects' own boxes count as proposals too."""
@@ -36,13 +37,19 @@ class BoxHead(nn.Module):
     def losses(
         self, features: list[Tensor], samples: Samples, targets: Targets
     ) -> dict[str, Tensor]:
+        return self.losses_and_deltas(features, samples, targets)[0]
+
+    def losses_and_deltas(
+        self, features: list[Tensor], samples: Samples, targets: Targets
+    ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+        """Also the deltas of each ROI for its own class, and the rows of `flat_rois`."""
         rois, rows = flat_rois(samples.boxes, samples.valid)
         matched = targets_of(rois, pick(samples.objects, rows), targets)
         x = self.feature_extractor(features, rois)
         positive = pick(samples.positive, rows)
-        losses = self._class_and_box_losses(x, rois, positive, matched)
+        losses, deltas = self._class_and_box_losses(x, rois, positive, matched)
         losses.update(self.extra_losses(x, rois, positive, matched))
-        return losses
+        return losses, deltas, rows
 
     def extra_losses(
         self, x: Tensor, rois: Rois, positive: Tensor, targets: RoiTargets
@@ -55,35 +62,47 @@ class BoxHead(nn.Module):
 
     def _class_and_box_losses(
         self, x: Tensor, rois: Rois, positive: Tensor, targets: RoiTargets
-    ) -> dict[str, Tensor]:
+    ) -> tuple[dict[str, Tensor], Tensor]:
         logits, deltas = self.predictor(x)
         labels, objects = targets.labels * positive, targets.boxes
         errors = F.cross_entropy(logits.float(), labels, reduction="none")
         deltas = self._class_deltas(deltas, labels[:, None])[:, 0]
         count = rois.valid.sum().clamp(min=1)
-        return {
+        losses = {
             "loss_classifier": ops.masked_sum(errors, rois.valid) / count,
             "loss_box_reg": self.coder.loss(deltas, rois.boxes, objects, positive) / count,
         }
+        return losses, deltas
 
     def forward(self, features: list[Tensor], proposals: Proposals, sizes: Tensor) -> Candidates:
         rois, rows = flat_rois(proposals.boxes, proposals.valid)
         logits, deltas = self.predictor(self.feature_extractor(features, rois))
         finite = proposals.finite & all_finite(logits) & all_finite(deltas)
 
+        probabilities = logits.float().softmax(1)
+        return self.candidates(probabilities, deltas, rois, rows, proposals.valid, sizes, finite)
+
+    def candidates(
+        self,
+        probabilities: Tensor,
+        deltas: Tensor,
+        rois: Rois,
+        rows: Tensor,
+        valid: Tensor,
+        sizes: Tensor,
+        finite: Tensor,
+    ) -> Candidates:
+        """From a row for each of the `rois` that `flat_rois` made of the `valid` slots."""
         # Probabilities sum to 1, so only this many classes of a ROI can pass the threshold.
-        count = min(logits.size(1) - 1, int(1 / max(self.score_threshold, 1e-6)))
-        scores, classes = logits.float().softmax(1)[:, 1:].topk(count, dim=1, sorted=False)
+        count = min(probabilities.size(1) - 1, int(1 / max(self.score_threshold, 1e-6)))
+        scores, classes = probabilities[:, 1:].topk(count, dim=1, sorted=False)
         labels = classes + 1
         boxes = self.coder.decode(self._class_deltas(deltas, labels), rois.boxes[:, None])
-
-        valid = proposals.valid
-        return Candidates(
-            ops.clip_boxes(unflatten(boxes, rows, valid).flatten(1, 2), sizes),
-            unflatten(scores, rows, valid).flatten(1),
-            unflatten(labels, rows, valid).flatten(1),
-            finite,
-        )
+        boxes = ops.clip_boxes(unflatten(boxes, rows, valid).flatten(1, 2), sizes, self.continuous)
+        scores = unflatten(scores, rows, valid).flatten(1)
+        if self.continuous:
+            scores = scores * ops.has_extent(boxes)
+        return Candidates(boxes, scores, unflatten(labels, rows, valid).flatten(1), finite)
 
     def _class_deltas(self, deltas: Tensor, labels: Tensor) -> Tensor:
         """[N, classes * 4] and [N, K] labels -> [N, K, 4]."""

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from detlib import ops
-from detlib.config import Config
+from detlib.config import Config, conventions_of
 from detlib.modeling.layers import initialise
 from detlib.modeling.registry import (
     INSTANCE_HEADS,
@@ -44,10 +44,17 @@ class KeypointHead(InstanceHead):
         self.feature_extractor = extractor
         self.predictor = ROI_KEYPOINT_PREDICTOR[section.PREDICTOR](cfg, extractor.out_channels)
         self.skipped = SkippedClasses(cfg, section)
+        conventions = conventions_of(cfg)
+        self.continuous, self.shift = conventions.continuous, conventions.keypoint_shift
+        self.normalises = conventions.keypoint_scores
+
+    def frames(self, boxes: Tensor) -> Tensor:
+        """What the heatmaps of these boxes span, in the coordinates of keypoints."""
+        return ops.to_continuous(boxes) - self.shift if self.continuous else boxes
 
     def trains_on(self, samples: Samples, targets: Targets) -> Tensor:
         """The positive samples whose object has a labelled keypoint inside its box."""
-        points, boxes = targets.keypoints[..., :2], targets.boxes[:, :, None]
+        points, boxes = targets.keypoints[..., :2], self.frames(targets.boxes)[:, :, None]
         inside = ((points >= boxes[..., :2]) & (points <= boxes[..., 2:])).all(3)
         labelled = (inside & (targets.keypoints[..., 2] > 0)).any(2)
         return samples.positive & ops.take(labelled, samples.objects)
@@ -56,10 +63,15 @@ class KeypointHead(InstanceHead):
         logits = self.predictor(self.feature_extractor(features, rois)).float()
         if targets.keypoints.size(1) == 0:  # A batch without objects does not know how many.
             return {"loss_kp": logits.sum() * 0}
-        cells, valid = ops.keypoint_cells(targets.keypoints, rois.boxes, logits.size(2))
+        cells, valid = ops.keypoint_cells(
+            targets.keypoints, self.frames(rois.boxes), logits.size(2)
+        )
         errors = F.cross_entropy(logits.flatten(2).flatten(0, 1), cells.flatten(), reduction="none")
         return {"loss_kp": ops.masked_mean(errors, (valid & rois.valid[:, None]).flatten())}
 
     def forward(self, features: list[Tensor], rois: Rois, labels: Tensor) -> dict[str, Tensor]:
         logits = self.predictor(self.feature_extractor(features, rois))
-        return {"keypoints": self.skipped(ops.heatmap_peaks(logits, rois.boxes), labels)}
+        if self.normalises:
+            logits = logits.float().flatten(2).log_softmax(2).view(logits.shape)
+        peaks = ops.heatmap_peaks(logits, self.frames(rois.boxes))
+        return {"keypoints": self.skipped(peaks, labels)}

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from detlib import ops
-from detlib.config import Config
+from detlib.config import Config, conventions_of
 from detlib.modeling import registry
 from detlib.modeling.fusion import Fusing, has_shortcut
 from detlib.modeling.roi_heads.instance_head import InstanceHead, SkippedClasses, build_extractor
@@ -25,6 +25,10 @@ class MaskHead(Fusing, InstanceHead):
         channels = self.feature_extractor.out_channels
         self.predictor: Any = predictors[section.PREDICTOR](cfg, channels)
         self.skipped = SkippedClasses(cfg, section)
+        conventions = conventions_of(cfg)
+        self.continuous = conventions.continuous
+        # torchvision pools its targets with unaligned ROIAlign, which looks half a pixel further.
+        self.shift = 0.0 if conventions.aligned else 0.5
 
     def can_fuse(self) -> bool:
         """Whether the predictor may be asked for each ROI's own class alone."""
@@ -38,7 +42,8 @@ class MaskHead(Fusing, InstanceHead):
     def losses(self, features: list[Tensor], rois: Rois, targets: RoiTargets) -> dict[str, Tensor]:
         logits = self.logits(features, rois, targets.labels)
         height, width = logits.size(1), logits.size(2)
-        wanted = ops.rasterize(targets.edges, targets.edge_ranges, rois.boxes, height, width)
+        windows = ops.to_continuous(rois.boxes) + self.shift if self.continuous else rois.boxes
+        wanted = ops.rasterize(targets.edges, targets.edge_ranges, windows, height, width)
         errors = F.binary_cross_entropy_with_logits(logits, wanted.float(), reduction="none")
         return {"loss_mask": ops.masked_mean(errors.mean([1, 2]), rois.valid)}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from detlib import ops
@@ -22,6 +23,8 @@ class Pooler(nn.Module):
             raise DetlibError(f"A Pooler's output is square, not {output_size}.")
         self.size, self.sampling_ratio = sides.pop(), sampling_ratio
         self.scales = [float(scale) for scale in scales]
+        self.continuous = self.aligned = False  # `RoiHeads` sets these by the model's conventions.
+        self.gradient_scale = 1.0
 
     @classmethod
     def from_config(cls, head: Config) -> "Pooler":
@@ -29,6 +32,17 @@ class Pooler(nn.Module):
 
     def forward(self, features: list[Tensor], rois: Rois) -> Tensor:
         boxes, images, valid = rois
-        return ops.roi_align(
-            features, boxes, images, valid, self.scales, self.size, self.sampling_ratio
+        pooled = ops.roi_align(
+            features,
+            boxes,
+            images,
+            valid,
+            self.scales,
+            self.size,
+            self.sampling_ratio,
+            self.continuous,
+            self.aligned,
         )
+        if self.gradient_scale != 1.0 and self.training:  # The values stay as they are.
+            pooled = torch.lerp(pooled.detach(), pooled, self.gradient_scale)
+        return pooled

@@ -24,6 +24,7 @@ def _match(
     image_stride: int,
     high: float,
     low: float,
+    EXTRA: tl.constexpr,
     FIND_BEST: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -41,7 +42,7 @@ def _match(
     while current < end:
         slot = image * slots + current
         real = tl.load(valid + slot) != 0
-        overlap = tl.where(present & real, iou(load_box(objects, slot, real), box), -1.0)
+        overlap = tl.where(present & real, iou(load_box(objects, slot, real), box, EXTRA), -1.0)
         if FIND_BEST:
             block_best = tl.max(overlap)
             if block_best > 0:
@@ -57,7 +58,13 @@ def _match(
 
 
 def run(
-    boxes: Tensor, objects: Tensor, valid: Tensor, high: float, low: float, low_quality: bool
+    boxes: Tensor,
+    objects: Tensor,
+    valid: Tensor,
+    high: float,
+    low: float,
+    low_quality: bool,
+    extra: float,
 ) -> Tensor:
     (batch, count, _), slots = boxes.shape, valid.size(1)
     if not boxes[0].is_contiguous():  # Anchors stay one copy, expanded over the batch.
@@ -80,6 +87,7 @@ def run(
             boxes.stride(0),
             high,
             low,
+            EXTRA=extra,
             FIND_BEST=find_best,
             BLOCK=_BLOCK,
             **EXACT,

@@ -19,12 +19,25 @@ _FORWARD_BINS = 16
 
 
 @triton.jit
+def _span(first: tl.tensor, last: tl.tensor, scale: float, ALIGNED: tl.constexpr) -> tl.tuple:
+    """Along one axis of a box: its start and its length, in cells."""
+    shift = 0.5 if ALIGNED else 0.0
+    start = first * scale - shift
+    return start, tl.maximum(last * scale - shift - start, 0.0 if ALIGNED else 1.0)
+
+
+@triton.jit
 def _axis(
-    first: tl.tensor, last: tl.tensor, scale: float, SIZE: tl.constexpr, RATIO: tl.constexpr
+    first: tl.tensor,
+    last: tl.tensor,
+    scale: float,
+    SIZE: tl.constexpr,
+    RATIO: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> tl.tuple:
     """Along one axis of a box: its start in cells, a bin's length, and samples for each bin."""
-    start = first * scale
-    step = tl.div_rn(tl.maximum(last * scale - start, 1.0), SIZE * 1.0)
+    start, length = _span(first, last, scale, ALIGNED)
+    step = tl.div_rn(length, SIZE * 1.0)
     samples = tl.full([], RATIO, tl.int32) if RATIO > 0 else tl.ceil(step).to(tl.int32)
     return start, step, samples
 
@@ -53,6 +66,7 @@ def _forward(
     CHANNELS: tl.constexpr,
     SIZE: tl.constexpr,
     RATIO: tl.constexpr,
+    ALIGNED: tl.constexpr,
     BINS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -65,7 +79,10 @@ def _forward(
         total = tl.zeros([BINS, BLOCK], tl.float32)
         if own_level >= 0:
             x1, y1, x2, y2 = load_box(boxes, roi, own_level >= 0)
-            across, down = _axis(x1, x2, scale, SIZE, RATIO), _axis(y1, y2, scale, SIZE, RATIO)
+            across, down = (
+                _axis(x1, x2, scale, SIZE, RATIO, ALIGNED),
+                _axis(y1, y2, scale, SIZE, RATIO, ALIGNED),
+            )
             cells = feature + tl.load(images + roi) * height * width * CHANNELS + channel
             sample = 0
             while sample < down[2] * across[2]:
@@ -94,11 +111,16 @@ def _weights(axis: tl.tuple, cells: tl.tensor, bins: tl.tensor, length: int) -> 
 
 @triton.jit
 def _touches(
-    first: tl.tensor, last: tl.tensor, scale: float, tile_start: tl.tensor, TILE: tl.constexpr
+    first: tl.tensor,
+    last: tl.tensor,
+    scale: float,
+    tile_start: tl.tensor,
+    TILE: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> tl.tensor:
     """Whether boxes can read a tile, along one axis. A sample reaches one cell to each side."""
-    start = first * scale
-    return (start <= tile_start + TILE) & (tl.maximum(last * scale, start + 1) >= tile_start - 1)
+    start, length = _span(first, last, scale, ALIGNED)
+    return (start <= tile_start + TILE) & (start + length >= tile_start - 1)
 
 
 @triton.jit
@@ -109,6 +131,7 @@ def _add_boxes(
     CHANNELS: tl.constexpr,
     SIZE: tl.constexpr,
     RATIO: tl.constexpr,
+    ALIGNED: tl.constexpr,
     PRECISION: tl.constexpr,
     TILE: tl.constexpr,
     BINS: tl.constexpr,
@@ -123,14 +146,17 @@ def _add_boxes(
     while start < end:
         index = start + tl.arange(0, SCAN)
         lefts, tops, rights, bottoms = load_box(sorted_boxes, index, index < end)
-        near = _touches(lefts, rights, scale, left, TILE) & _touches(
-            tops, bottoms, scale, top, TILE
+        near = _touches(lefts, rights, scale, left, TILE, ALIGNED) & _touches(
+            tops, bottoms, scale, top, TILE, ALIGNED
         )
         pending = tl.where(near & (index < end), index, end)
         current = tl.min(pending)
         while current < end:
             x1, y1, x2, y2 = load_box(sorted_boxes, current, current < end)
-            across, down = _axis(x1, x2, scale, SIZE, RATIO), _axis(y1, y2, scale, SIZE, RATIO)
+            across, down = (
+                _axis(x1, x2, scale, SIZE, RATIO, ALIGNED),
+                _axis(y1, y2, scale, SIZE, RATIO, ALIGNED),
+            )
             roi_grad = grad + tl.load(order + current) * (SIZE * SIZE * CHANNELS) + channel
             for first_bin in range(0, SIZE * SIZE, BINS):
                 bins = first_bin + tl.arange(0, BINS)
@@ -169,6 +195,7 @@ def _backward(
     RATIO: tl.constexpr,
     OTHER_SIZE: tl.constexpr,
     OTHER_RATIO: tl.constexpr,
+    ALIGNED: tl.constexpr,
     PRECISION: tl.constexpr,
     TILE: tl.constexpr,
     BINS: tl.constexpr,
@@ -183,11 +210,23 @@ def _backward(
 
     total = tl.zeros([TILE * TILE, BLOCK], tl.float32)
     first = (grad, sorted_boxes, order, starts)
-    total = _add_boxes(total, first, tile, CHANNELS, SIZE, RATIO, PRECISION, TILE, BINS, SCAN)
+    total = _add_boxes(
+        total, first, tile, CHANNELS, SIZE, RATIO, ALIGNED, PRECISION, TILE, BINS, SCAN
+    )
     if other_grad is not None:
         other = (other_grad, other_boxes, other_order, other_starts)
         total = _add_boxes(
-            total, other, tile, CHANNELS, OTHER_SIZE, OTHER_RATIO, PRECISION, TILE, BINS, SCAN
+            total,
+            other,
+            tile,
+            CHANNELS,
+            OTHER_SIZE,
+            OTHER_RATIO,
+            ALIGNED,
+            PRECISION,
+            TILE,
+            BINS,
+            SCAN,
         )
 
     cell = tl.arange(0, TILE * TILE)[:, None]
@@ -211,6 +250,7 @@ def forward(
     levels: Tensor,
     scales: list[float],
     sampling_ratio: int,
+    aligned: bool,
 ) -> None:
     count, channels, size, _ = pooled.shape
     block = _channel_block(channels)
@@ -229,6 +269,7 @@ def forward(
             CHANNELS=channels,
             SIZE=size,
             RATIO=sampling_ratio,
+            ALIGNED=aligned,
             BINS=_FORWARD_BINS,
             BLOCK=block,
         )
@@ -238,6 +279,7 @@ def backward(
     gradients: list[Tensor],
     poolings: list[tuple[Tensor, Tensor, Tensor, Tensor, int]],
     scales: list[float],
+    aligned: bool,
 ) -> None:
     """There are one or two `poolings`: a gradient, boxes, images, levels and a sampling ratio."""
     batch, channels = gradients[0].shape[:2]
@@ -269,6 +311,7 @@ def backward(
             RATIO=poolings[0][4],
             OTHER_SIZE=poolings[-1][0].size(2),
             OTHER_RATIO=poolings[-1][4],
+            ALIGNED=aligned,
             # It only affects float32, where three TF32 products give float32's accuracy.
             PRECISION="tf32" if tf32 else "tf32x3",
             TILE=_TILE,

@@ -1,0 +1,8 @@
+# Mask R-CNN for your own data, from a model that was trained on COCO: give DATASETS.TRAIN.
+_BASE_: finetune.yaml
+MODEL:
+  WEIGHT: zoo://torchvision/maskrcnn_resnet50_fpn_v2
+SOLVER:
+  BASE_LR: 0.0001
+  EPOCHS: 12
+  MIN_ITER: 600

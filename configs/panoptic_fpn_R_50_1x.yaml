@@ -1,0 +1,21 @@
+# Panoptic FPN, ResNet-50, on COCO: 90,000 steps of 16 images.
+_BASE_: e2e_mask_rcnn_R_50_FPN_1x.yaml
+MODEL:
+  PANOPTIC_ON: True
+  CONVENTIONS: detectron2
+  RPN:
+    STRADDLE_THRESH: -1
+    BBOX_REG_BETA: 0
+    FPN_POST_NMS_PER_BATCH: False
+    FPN_POST_NMS_TOP_N_TRAIN: 1000
+  ROI_HEADS:
+    BBOX_REG_BETA: 0
+DATASETS:
+  TRAIN: (coco_2017_train_panoptic,)
+  TEST: (coco_2017_val_panoptic,)
+SOLVER:
+  BIAS_LR_FACTOR: 1
+  WEIGHT_DECAY_BIAS: 0.0001
+  WEIGHT_DECAY_NORM: 0
+  WARMUP_FACTOR: 0.001
+  WARMUP_ITERS: 1000
