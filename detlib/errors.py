@@ -28,6 +28,10 @@ class BadImage(DetlibError):
         return f"The image {self.path} {self.reason}."
 
 
+class BadVideo(DetlibError):
+    """A video file cannot be read, or not to its end."""
+
+
 class DataProblems(DetlibError):
     """Everything that is wrong with some datasets, by dataset."""
 

@@ -27,6 +27,7 @@ from detlib.config.weights import read_weights
 from detlib.errors import DetlibError, NonFiniteError
 from detlib.precision import Strategy
 from detlib.pretrained.checkpoint_format import FORMAT_VERSION
+from detlib.pretrained.containers import load_contents
 from detlib.pretrained.run_weights import POINTER, last_checkpoint, periodic_checkpoints
 from detlib.pretrained.weights_file import WeightsFile
 from detlib.utils.files import atomic_write, write_text
@@ -43,6 +44,7 @@ _OWN_KEYS = {
     "optimizer",
     "scheduler",
     "trained_weights",
+    "threshold",
 }
 
 
@@ -58,6 +60,17 @@ def damaged_state(source: object) -> Iterator[None]:
             f"The training state in {source} is not sound ({error!r}). Its weights can still start "
             "a new run, as MODEL.WEIGHT."
         ) from error
+
+
+def _save(contents: dict[str, Any], file: IO[bytes]) -> None:
+    checksums = torch.serialization.get_crc32_options()
+    try:
+        torch.serialization.set_crc32_options(True)  # They show damage, when it is loaded.
+        torch.save(contents, file)
+    except RuntimeError as error:  # Behind it, torch hides a failed write.
+        raise error.__context__ or error from None
+    finally:
+        torch.serialization.set_crc32_options(checksums)
 
 
 class DetectronCheckpointer:
@@ -132,14 +145,16 @@ class DetectronCheckpointer:
         for key, tensor in contents["model"].items():
             if not tensor.isfinite().all():
                 raise NonFiniteError(f"{path} was not written: {key} holds NaN or infinity.")
-        checksums = torch.serialization.get_crc32_options()
-        try:
-            torch.serialization.set_crc32_options(True)  # They show damage, when it is loaded.
-            torch.save(contents, file)
-        except RuntimeError as error:  # Behind it, torch hides a failed write.
-            raise error.__context__ or error from None
-        finally:
-            torch.serialization.set_crc32_options(checksums)
+        _save(contents, file)
+
+    def record_threshold(self, name: str, threshold: float) -> None:
+        """Add it to a checkpoint that was saved before its validation, for safety's sake."""
+        if self.save_dir and self.save_to_disk is not False:
+            path = Path(self.save_dir) / f"{name}.pth"
+            contents = load_contents(path)[0]
+            if contents.get("threshold") != threshold:
+                with atomic_write(path) as file:
+                    _save(contents | {"threshold": threshold}, file)
 
     def _model_state(self) -> dict[str, Tensor]:
         return self.strategy.model_state() if self.strategy else self.model.state_dict()

@@ -44,19 +44,28 @@ def build_parser() -> argparse.ArgumentParser:
     test = command("test", "Score a model on DATASETS.TEST.", False)
     test.add_argument("--ckpt", metavar="PATH", help=f"{_WEIGHTS}; default: OUTPUT_DIR's last")
 
-    predict = command("predict", "Detect objects in images; write JSON and pictures.", False)
+    predict = command("predict", "Detect objects in images and videos, and draw them.", False)
     predict.add_argument("--ckpt", metavar="PATH", required=True, help=_WEIGHTS)
     predict.add_argument(
-        "--input", nargs="+", type=_path, metavar="PATH", required=True, help="images or folders"
+        "--input",
+        nargs="+",
+        type=_path,
+        metavar="PATH",
+        required=True,
+        help="images, videos or folders",
     )
     predict.add_argument("--output", type=_path, metavar="DIR", required=True)
     predict.add_argument(
         "--min-score",
         type=float,
-        default=0.5,
         metavar="S",
-        help="the least that is drawn; default 0.5",
+        help="the least that is drawn; default: the checkpoint's threshold, else 0.5",
     )
+
+    for tiled in (test, predict):
+        tiled.add_argument(
+            "--tile", metavar="N", help="detect on overlapping tiles of N pixels a side"
+        )
 
     check = command("check-data", "List a dataset's problems, and draw its labels.", False, True)
     check.add_argument("--output", type=_path, default=Path("data_check"), metavar="DIR")
@@ -123,6 +132,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
             options.append(word)
     arguments = build_parser().parse_args(options)
     arguments.overrides += overrides
+    if getattr(arguments, "tile", None) is not None:
+        arguments.overrides += ["TEST.TILE", arguments.tile]
     return arguments
 
 

@@ -1,90 +1,35 @@
-"""What a `DATASETS` entry means: a catalog name, a COCO JSON file, or a Pascal VOC folder."""
+"""What a `DATASETS` entry means: a catalog name, or a path."""
 
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 from detlib.config.node import Config
+from detlib.config.public_datasets import PATHS, built_in_datasets
 from detlib.config.user_code import import_file
 from detlib.errors import DetlibError, suggest
 from detlib.formats.annotations import Annotations
 from detlib.formats.cityscapes import read_cityscapes
 from detlib.formats.coco import read_coco
+from detlib.formats.labelme import read_labelme
+from detlib.formats.layouts import SPLITS, Layouts, recognise
 from detlib.formats.names import Names, declared_classes
-from detlib.formats.voc import read_voc, xml_files
-from detlib.utils.paths import entries, files_ending, find_path
+from detlib.formats.png_masks import read_png_masks
+from detlib.formats.voc import read_voc
+from detlib.formats.yolo import read_yolo
+from detlib.utils.paths import absolute, find_path
 
 _OWN_DATA = (
-    "To use your own data, give a COCO JSON file: "
+    "To use your own data, give its folder or its COCO JSON file: "
     "DATASETS.TRAIN train.json DATASETS.TEST val.json (or file.json::image_folder). "
     "--config-file finetune.yaml suits small datasets, and needs only DATASETS.TRAIN.\n"
     "To try detlib with no data, run `make demo` or `detlib demo`."
 )
-_BUILT_IN_CLASSES = ("COCODataset", "PascalVOCDataset", "CityScapesDataset")
-_PATHS = {
-    "ann_file": "the COCO annotation file",
-    "root": "its images in",
-    "panoptic": "the panoptic file",
-    "data_dir": "the Pascal VOC folder",
-    "img_dir": "the images in",
-    "ann_dir": "the annotations in",
-}
-
-
-def _built_in() -> dict[str, dict[str, Any]]:
-    root = _absolute(os.environ.get("DETLIB_DATASETS") or "datasets")
-    datasets = {}
-
-    def add(name: str, factory: str, **args: Any) -> None:
-        datasets[name] = {
-            "factory": factory,
-            "args": {k: str(root / v) if k in _PATHS else v for k, v in args.items()},
-        }
-
-    splits = [("2017", "train"), ("2017", "val")]
-    splits += [("2014", split) for split in ("train", "val", "minival", "valminusminival")]
-    for year, split in splits:
-        images = f"coco/{'train' if split == 'train' else 'val'}{year}"
-        for prefix, kind in (("", "instances"), ("keypoints_", "person_keypoints")):
-            file = f"coco/annotations/{kind}_{split}{year}.json"
-            add(f"{prefix}coco_{year}_{split}", "COCODataset", ann_file=file, root=images)
-    for split in ("train", "val"):
-        files = {"ann_file": "instances", "panoptic": "panoptic"}
-        files = {key: f"coco/annotations/{kind}_{split}2017.json" for key, kind in files.items()}
-        for ending in ("panoptic", "panoptic_separated"):  # The second is detectron2's name.
-            add(f"coco_2017_{split}_{ending}", "COCODataset", root=f"coco/{split}2017", **files)
-    for split in ("train", "val", "test"):
-        for year in ("2007", "2012"):
-            folder = f"voc/VOC{year}"
-            add(f"voc_{year}_{split}", "PascalVOCDataset", data_dir=folder, split=split)
-            file = f"{folder}/Annotations/pascal_{split}{year}.json"
-            add(
-                f"voc_{year}_{split}_cocostyle",
-                "COCODataset",
-                ann_file=file,
-                root=f"{folder}/JPEGImages",
-            )
-        file = f"cityscapes/annotations/instancesonly_filtered_gtFine_{split}.json"
-        add(
-            f"cityscapes_fine_instanceonly_seg_{split}_cocostyle",
-            "COCODataset",
-            ann_file=file,
-            root="cityscapes/images",
-        )
-    for mode in ("poly", "mask"):
-        common = {"img_dir": "cityscapes/leftImg8bit", "ann_dir": "cityscapes/gtFine", "mode": mode}
-        for split in ("train", "val"):
-            add(f"cityscapes_{mode}_instance_{split}", "CityScapesDataset", split=split, **common)
-        add(
-            f"cityscapes_{mode}_instance_minival",
-            "CityScapesDataset",
-            split="val",
-            mini=10,
-            **common,
-        )
-    return datasets
+_BUILT_IN_CLASSES = (
+    "COCODataset", "PascalVOCDataset", "CityScapesDataset", "YOLODataset", "LabelMeDataset",
+    "MaskDataset",
+)  # fmt: skip
 
 
 class DatasetCatalog:
@@ -101,12 +46,12 @@ class DatasetCatalog:
     @classmethod
     def get(cls, name: str) -> dict[str, Any]:
         """Raises a KeyError for an unknown name."""
-        return (_built_in() | cls._registered)[name]
+        return (built_in_datasets() | cls._registered)[name]
 
 
 def own_catalog(cfg: Config) -> dict[str, Any]:
     """The names that the `PATHS_CATALOG` file defines. Only a user's own config can name one."""
-    path = _absolute(cfg.PATHS_CATALOG)
+    path = absolute(cfg.PATHS_CATALOG)
     # A config.yml that upstream dumped names the catalog inside its own installation.
     if not cfg.PATHS_CATALOG or (path.match("maskrcnn_benchmark/config/*") and not path.exists()):
         return {}
@@ -122,10 +67,11 @@ class DatasetSpec:
     factory: Any
     args: dict[str, Any]
     in_catalog: bool = False
+    is_final: bool = False  # It is a `test` split beside a `val` one, so nothing is chosen by it.
 
     def _paths(self) -> dict[str, Path]:
         known = isinstance(self.factory, str)
-        return {key: _absolute(self.args[key]) for key in _PATHS if known and self.args.get(key)}
+        return {key: absolute(self.args[key]) for key in PATHS if known and self.args.get(key)}
 
     def check(self) -> None:
         """Say where the dataset was looked for, if it is not there."""
@@ -133,7 +79,7 @@ class DatasetSpec:
         if all(path.exists() for path in paths.values()):
             return
         if self.in_catalog:
-            needs = "".join(f"  {_PATHS[key]} {path}\n" for key, path in paths.items())
+            needs = "".join(f"  {PATHS[key]} {path}\n" for key, path in paths.items())
             raise DetlibError(
                 f"The dataset {self.entry} is not on disk. It needs\n{needs}Download it to there, "
                 f"or set DETLIB_DATASETS to the folder that holds your datasets.\n{_OWN_DATA}"
@@ -144,7 +90,7 @@ class DatasetSpec:
             raise DetlibError(f"The {kind} {missing} does not exist.")
         raise DetlibError(
             f"The dataset {self.entry!r} is not a catalog name, and there is no file "
-            f"{paths['ann_file']}.{suggest(self.entry, _built_in())}\n{_OWN_DATA}"
+            f"{paths['ann_file']}.{suggest(self.entry, built_in_datasets())}\n{_OWN_DATA}"
         )
 
     def annotations(self, cfg: Config) -> Annotations:
@@ -156,11 +102,18 @@ class DatasetSpec:
                 return read_coco(paths["ann_file"], fields, paths.get("panoptic"))
             if self.factory == "PascalVOCDataset":
                 return read_voc(paths["data_dir"], self.args.get("split"), paths.get("img_dir"))
+            if self.factory == "YOLODataset":
+                return read_yolo(list(map(absolute, self.args["images"])), paths.get("yaml_file"))
+            if self.factory == "LabelMeDataset":
+                return read_labelme(paths["data_dir"], paths.get("img_dir"))
+            if self.factory == "MaskDataset":
+                return read_png_masks(paths["img_dir"], paths["mask_dir"], paths.get("class_dir"))
             options = self.args["split"], self.args.get("mode", "mask"), self.args.get("mini")
             return read_cityscapes(paths["img_dir"], paths["ann_dir"], *options)
 
         options = tuple(self.args.get(key) for key in ("split", "mode", "mini"))
         files = tuple(path for key, path in paths.items() if key != "root")
+        files += tuple(self.args.get("images", ()))
         return cfg.sources.once(("annotations", files, options, fields), read)
 
     def names(self, cfg: Config) -> Names | None:
@@ -174,6 +127,10 @@ class DatasetSpec:
 
 
 def locate_dataset(cfg: Config, entry: str) -> DatasetSpec:
+    return _in_catalog(cfg, entry) or _at_path(cfg, entry)
+
+
+def _in_catalog(cfg: Config, entry: str) -> DatasetSpec | None:
     defined = own_catalog(cfg)
     for catalog in filter(None, (defined.get("DatasetCatalog"), DatasetCatalog)):
         try:
@@ -190,45 +147,64 @@ def locate_dataset(cfg: Config, entry: str) -> DatasetSpec:
                 )
             factory = defined[factory]
         return DatasetSpec(entry, entry, factory, dict(found["args"]), in_catalog=True)
-
-    return _at_path(entry)
-
-
-def _at_path(entry: str) -> DatasetSpec:
-    file, folder, panoptic = (*entry.split("::", 2), "", "")[:3]
-    path, images = find_path(_absolute(file)), folder and find_path(_absolute(folder))
-    folders = [part.lower() for part in path.parts[-3:-1]]
-    if path.suffix.lower() == ".txt" and folders == ["imagesets", "main"] and path.is_file():
-        arguments = {"data_dir": path.parents[2], "split": path.stem, "img_dir": images}
-        return DatasetSpec(entry, path.stem, "PascalVOCDataset", arguments)
-    if path.is_dir():
-        if xml_files(path):
-            arguments = {"data_dir": path, "split": None, "img_dir": images}
-            return DatasetSpec(entry, path.name, "PascalVOCDataset", arguments)
-        path = _only_json_in(path)
-    arguments = {
-        "ann_file": path,
-        "root": images,
-        "panoptic": panoptic and find_path(_absolute(panoptic)),
-    }
-    return DatasetSpec(entry, path.stem, "COCODataset", arguments)
+    return None
 
 
-def _only_json_in(folder: Path) -> Path:
-    places = [folder, *filter(Path.is_dir, entries(folder))]
-    files = [file for place in places for file in files_ending(place, {".json"})]
-    if len(files) != 1:
-        found = ", ".join(str(file.relative_to(folder)) for file in files[:8]) or "none"
-        raise DetlibError(f"Name the annotation file to use in {folder}. Its JSON files: {found}.")
-    return files[0]
+def _at_path(cfg: Config, entry: str) -> DatasetSpec:
+    """An entry that has splits, and names none of them, means the one to train on."""
+    layouts, split = _layouts(cfg, entry)
+    split = split or ("" if "" in layouts else "train")
+    if split not in layouts:
+        raise DetlibError(f"{entry} has no {split} split, only {' and '.join(layouts)}.")
+    name, factory, arguments = layouts[split]
+    if panoptic := "".join(entry.split("::", 2)[2:]):
+        if panoptic.lower() not in SPLITS:
+            arguments = arguments | {"panoptic": find_path(absolute(panoptic))}
+    return DatasetSpec(
+        entry, name, factory, arguments, is_final=split == "test" and "val" in layouts
+    )
+
+
+def _layouts(cfg: Config, entry: str) -> tuple[Layouts, str]:
+    """What lies at `path[::images][::split]`, and the split that the entry names."""
+
+    def at(file: str, folder: str = "", *_: str) -> Layouts:
+        path = find_path(absolute(file))
+        images = find_path(absolute(folder)) if folder else None
+        if not path.exists():
+            return recognise(path, images)
+        return cfg.sources.once(("layouts", path, images), lambda: recognise(path, images))
+
+    *parts, last = entry.split("::", 2)
+    if parts and last.lower() in SPLITS:
+        # For a dataset with no splits, the same word is the name of its images' folder.
+        if "" not in (layouts := at(*parts)):
+            return layouts, SPLITS[last.lower()]
+    return at(*parts, last), ""
+
+
+def _tested_splits(cfg: Config, entry: str) -> tuple[str, ...]:
+    """An entry for each of the dataset's own splits that is not for training."""
+    if _in_catalog(cfg, entry):
+        return ()
+    layouts, named = _layouts(cfg, entry)
+    return () if named else tuple(f"{entry}::{x}" for x in ("val", "test") if x in layouts)
+
+
+def _named_test_entries(cfg: Config) -> tuple[str, ...]:
+    if cfg.DATASETS.TEST:
+        return tuple(
+            x for entry in cfg.DATASETS.TEST for x in _tested_splits(cfg, entry) or [entry]
+        )
+    return tuple(x for entry in cfg.DATASETS.TRAIN for x in _tested_splits(cfg, entry))
 
 
 def holds_out(cfg: Config) -> bool:
-    return not cfg.DATASETS.TEST and cfg.DATASETS.HOLD_OUT > 0
+    return cfg.DATASETS.HOLD_OUT > 0 and not _named_test_entries(cfg)
 
 
 def dataset_entries(cfg: Config, is_train: bool) -> tuple[str, ...]:
-    return cfg.DATASETS.TRAIN if is_train or holds_out(cfg) else cfg.DATASETS.TEST
+    return cfg.DATASETS.TRAIN if is_train or holds_out(cfg) else _named_test_entries(cfg)
 
 
 def dataset_names(cfg: Config, is_train: bool = False) -> list[str]:
@@ -243,7 +219,3 @@ def dataset_names(cfg: Config, is_train: bool = False) -> list[str]:
         name = re.sub(r"^\.+$|[/\\]", "_", name)
         names.append(f"{name}_{len(names) + 1}" if name in names else name)
     return names
-
-
-def _absolute(path: str | Path) -> Path:
-    return Path(os.path.expanduser(path)).absolute()

@@ -31,7 +31,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
         "*.SIZE_DIVISIBILITY *.NUM_CLASSES *_SAMPLING_RATIO *.FREEZE_CONV_BODY_AT "
         "INPUT.BRIGHTNESS INPUT.CONTRAST INPUT.SATURATION *.BBOX_REG_BETA SOLVER.MAX_ITER "
         "SOLVER.KEEP_CHECKPOINTS SOLVER.VALIDATIONS SOLVER.PATIENCE "
-        "SOLVER.BACKBONE_LR_FACTOR *.PANOPTIC.LOSS_WEIGHT *.STUFF_AREA",
+        "SOLVER.BACKBONE_LR_FACTOR *.LOSS_WEIGHT *.STUFF_AREA",
         lambda value: value >= 0,
         "0 or more",
     ),
@@ -69,6 +69,7 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     ),
     ("*.BATCH_SIZE_PER_IMAGE", lambda value: value <= 10**7, "at most 10,000,000"),
     ("INPUT.ZOOM_TRAIN *.ASPECT_RATIOS", lambda value: 0.01 <= value <= 100, "from 0.01 to 100"),
+    ("TEST.TILE", lambda value: value == 0 or 32 <= value <= 16_384, "0, or from 32 to 16,384"),
     ("INPUT.BIT_DEPTH", lambda value: value == 0 or 8 <= value <= 16, "0, or from 8 to 16"),
     (
         "*.NORM_EPSILON *.WEIGHT_DECAY_NORM *.REPEAT_THRESHOLD",
@@ -174,6 +175,8 @@ def _family_problems(cfg: Config) -> Iterator[str]:
         yield "Masks and keypoints need ROI heads, which RPN_ONLY and RETINANET_ON leave out."
     if model.PANOPTIC_ON and not (model.MASK_ON and model.RPN.USE_FPN):
         yield "MODEL.PANOPTIC_ON needs MODEL.MASK_ON and a feature pyramid."
+    if cfg.TEST.TILE and (model.PANOPTIC_ON or name == "ProposalNetwork"):
+        yield "TEST.TILE merges objects across tiles, and cannot merge stuff or proposals."
     has_rpn = name in ("GeneralizedRCNN", "ProposalNetwork")
     if has_rpn and (len(model.RPN.ANCHOR_STRIDE) > 1) != model.RPN.USE_FPN:
         yield "MODEL.RPN.USE_FPN must be True if, and only if, ANCHOR_STRIDE has several entries."

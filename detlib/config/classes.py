@@ -4,7 +4,7 @@ import logging
 
 import numpy as np
 
-from detlib.config.catalog import locate_dataset
+from detlib.config.catalog import dataset_entries, locate_dataset
 from detlib.config.families import classes_section, detector_name
 from detlib.config.foreign_weights import foreign_class_names
 from detlib.config.node import Config
@@ -42,7 +42,10 @@ def settle_classes(cfg: Config, weights: WeightsFile | None) -> None:
             names, origin = recorded, "the checkpoint"
         _drop_heads_without_labels(cfg)
     if not names:
-        names, origin = _names_on_disk(cfg, cfg.DATASETS.TEST[:1]).classes, "the test data"
+        names, origin = (
+            _names_on_disk(cfg, dataset_entries(cfg, False)[:1]).classes,
+            "the test data",
+        )
 
     section = classes_section(cfg)
     count = model[section].NUM_CLASSES
@@ -102,7 +105,7 @@ def _settle_keypoints(cfg: Config, weights: WeightsFile | None) -> None:
         cfg.MODEL.KEYPOINT_NAMES
         or _names_on_disk(cfg, cfg.DATASETS.TRAIN).keypoints
         or tuple(weights.config.get("MODEL.KEYPOINT_NAMES", ()) if weights else ())
-        or _names_on_disk(cfg, cfg.DATASETS.TEST[:1]).keypoints
+        or _names_on_disk(cfg, dataset_entries(cfg, False)[:1]).keypoints
     )
     if names and head.NUM_CLASSES not in (_COCO_KEYPOINTS, len(names)):
         raise DetlibError(
@@ -122,7 +125,7 @@ def _settle_stuff(cfg: Config, weights: WeightsFile | None) -> None:
         section.STUFF_NAMES
         or _names_on_disk(cfg, cfg.DATASETS.TRAIN).stuff
         or (weights.stuff if weights else ())
-        or _names_on_disk(cfg, cfg.DATASETS.TEST[:1]).stuff
+        or _names_on_disk(cfg, dataset_entries(cfg, False)[:1]).stuff
     )
     if names:
         section.NUM_CLASSES = len(names) + 1

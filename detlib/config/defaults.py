@@ -52,19 +52,19 @@ _C.INPUT.HORIZONTAL_FLIP_PROB_TRAIN = 0.5
 _C.INPUT.VERTICAL_FLIP_PROB_TRAIN = 0.0
 _C.INPUT.ZOOM_TRAIN = (1.0, 1.0)  # detlib: a random scale in this range; above 1 it crops
 
-# An entry is a catalog name, a COCO JSON file, or annotations.json::image_folder.
+# An entry is a catalog name, a dataset's folder or file, or annotations.json::image_folder.
 _C.DATASETS = Config()
 _C.DATASETS.TRAIN = ()
 _C.DATASETS.TEST = ()
 _C.DATASETS.FIELDS = ()  # detlib: keys of a COCO file's objects or images to give to the model
-_C.DATASETS.HOLD_OUT = 0.0  # detlib: if TEST is empty, test on this share of TRAIN
+_C.DATASETS.HOLD_OUT = 0.0  # detlib: with no TEST and no splits, test on this share of TRAIN
 
 _C.DATALOADER = Config()
 _C.DATALOADER.NUM_WORKERS = 4
 _C.DATALOADER.SIZE_DIVISIBILITY = 0  # pad to a multiple of this; with an FPN, also of 32
 _C.DATALOADER.ASPECT_RATIO_GROUPING = True
 _C.DATALOADER.FILTER_EMPTY_ANNOTATIONS = False  # detlib: train on no image that has no objects
-_C.DATALOADER.REPEAT_THRESHOLD = -1.0  # detlib: repeat classes in a smaller share of the images
+_C.DATALOADER.REPEAT_THRESHOLD = -1.0  # detlib: repeat classes rarer than this. -1: for LVIS
 
 _C.MODEL.BACKBONE = Config()
 _C.MODEL.BACKBONE.CONV_BODY = "R-50-C4"
@@ -163,6 +163,7 @@ _C.MODEL.CASCADE.BBOX_REG_WEIGHTS = ((20.0, 20.0, 10.0, 10.0), (30.0, 30.0, 15.0
 _C.MODEL.ROI_MASK_HEAD = _roi_head("ResNet50Conv5ROIFeatureExtractor", "MaskRCNNC4Predictor")
 _C.MODEL.ROI_MASK_HEAD.NAME = "MaskHead"  # detlib: a registered instance head
 _C.MODEL.ROI_MASK_HEAD.SKIPPED_CLASSES = ()  # detlib: they get empty masks; follows the data
+_C.MODEL.ROI_MASK_HEAD.LOSS_WEIGHT = 1.0  # detlib
 _C.MODEL.ROI_MASK_HEAD.CONV_LAYERS = (256, 256, 256, 256)
 _C.MODEL.ROI_MASK_HEAD.RESOLUTION = 14
 _C.MODEL.ROI_MASK_HEAD.SHARE_BOX_FEATURE_EXTRACTOR = True
@@ -260,6 +261,7 @@ _C.SOLVER.LOG_PERIOD = 20  # detlib
 _C.TEST = Config()
 _C.TEST.IMS_PER_BATCH = 8
 _C.TEST.DETECTIONS_PER_IMG = 100  # the limit of any detector with no ROI heads
+_C.TEST.TILE = 0  # detlib: detect on overlapping tiles of this many pixels a side; 0: whole images
 _C.TEST.KEYPOINT_SIGMAS = ()  # detlib: for OKS. Empty: COCO's for 17 keypoints, else 0.05 each
 _C.TEST.EXPECTED_RESULTS = []  # rows of [task, metric, [mean, deviation]]
 _C.TEST.EXPECTED_RESULTS_SIGMA_TOL = 4.0

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from detlib.config.catalog import locate_dataset
+from detlib.config.catalog import dataset_entries, locate_dataset
 from detlib.config.families import detector_name
 from detlib.config.node import Config
 from detlib.errors import DetlibError
@@ -50,7 +50,8 @@ def foreign_class_names(cfg: Config, weights: WeightsFile) -> tuple[str, ...]:
     """
     assert weights.foreign is not None
     count, is_torchvision = weights.foreign.classes, weights.foreign.library == "torchvision"
-    specs = [locate_dataset(cfg, entry) for entry in (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST)]
+    entries = (*cfg.DATASETS.TRAIN, *dataset_entries(cfg, is_train=False))
+    specs = [locate_dataset(cfg, entry) for entry in entries]
     spec = next((spec for spec in specs if spec.names(cfg)), None)
     names = spec.names(cfg) if spec else None
     if spec is None or names is None:

@@ -26,7 +26,9 @@ _CANDIDATES = {"MODEL.RETINANET.PRE_NMS_TOP_N": 10}
 _DETECTIONS = ("MODEL.ROI_HEADS.DETECTIONS_PER_IMG", "TEST.DETECTIONS_PER_IMG")
 _MOST_OBJECTS = 5000  # Beyond this, memory is the user's to judge.
 _SKIPPED = [f"MODEL.{section}.SKIPPED_CLASSES" for _, section in HEADS.values()]
-FOLLOWING_THE_DATA = (*_PROPOSALS, *_CANDIDATES, *_DETECTIONS, *_SKIPPED, "INPUT.BIT_DEPTH")
+# LVIS scores 300 detections an image, and its rare classes are found only with low scores.
+_FOR_LVIS = {"MODEL.ROI_HEADS.SCORE_THRESH": 0.0001} | dict.fromkeys(_DETECTIONS, 300)
+FOLLOWING_THE_DATA = (*_PROPOSALS, *_CANDIDATES, *_FOR_LVIS, *_SKIPPED, "INPUT.BIT_DEPTH")
 
 
 def follow_the_data(cfg: Config) -> None:
@@ -46,6 +48,8 @@ def follow_the_data(cfg: Config) -> None:
         changes = ", ".join(f"{key} to {value}" for key, value in wanted.items())
         message = f"Training images have up to {objects} objects, which raises {changes}"
         cfg.sources.once(message, lambda: logger.info("%s", message))
+    if any(data.coverage for data in training_annotations(cfg)):
+        wanted |= {key: value for key, value in _FOR_LVIS.items() if cfg.is_left_alone(key)}
     for (kind, (switch, _)), key in zip(HEADS.items(), _SKIPPED, strict=True):
         if cfg.MODEL[switch] and cfg.is_left_alone(key):
             wanted[key] = classes_without(cfg, kind)

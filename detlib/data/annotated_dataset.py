@@ -141,6 +141,8 @@ class AnnotatedDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
                 "%s: no keypoint names pair up as left and right, so its images are not flipped",
                 data.path,
             )
+        if data.keypoints.size and not self.with_keypoints:
+            logger.info("%s has keypoints, which MODEL.KEYPOINT_ON True trains", data.path)
         for reason, affected in gaps.items():
             if affected.any():
                 names = [data.describe(index) for index in np.flatnonzero(affected)]
@@ -186,7 +188,10 @@ class AnnotatedDataset(torch.utils.data.Dataset[tuple[Any, BoxList, int]]):
     def _image_problems(self, paths: list[str], decode: bool) -> list[str]:
         """Also fills in the sizes that the annotations do not give."""
         data, problems = self.annotations, []
-        results = check_images(paths, data.sizes.tolist(), decode)
+        if data.headers and not decode:
+            results = [data.headers[name] for name in data.file_names]
+        else:
+            results = check_images(paths, data.sizes.tolist(), decode)
         self.digests = np.zeros(len(paths), np.int64)
         self.is_deep = np.zeros(len(paths), bool)
         for position, result in enumerate(results):

@@ -14,6 +14,7 @@ from torch.utils.data import ConcatDataset
 
 from detlib import distributed
 from detlib.config import Config, resolve
+from detlib.data.annotated_dataset import AnnotatedDataset
 from detlib.data.augmentation import Augmentation
 from detlib.data.from_config import (
     check_trainable,
@@ -28,12 +29,15 @@ from detlib.data.sampling import (
     aspect_buckets,
     derive_seed,
     equal_shape_batches,
+    repeat_factors,
     training_batches,
 )
 from detlib.data.transforms import build_transforms, inference_input
 from detlib.errors import DetlibError
 from detlib.graphs import detectors_can_be_captured
 from detlib.structures.image_list import round_up
+
+_LVIS_REPEAT_THRESHOLD = 0.001
 
 
 class Concatenated(ConcatDataset[Any]):
@@ -77,6 +81,7 @@ def training_loader(
         )
     grouping = cfg.DATALOADER.ASPECT_RATIO_GROUPING
     buckets = aspect_buckets(sizes, 2 * total if grouping else len(sizes) + 1)
+    repeats = _repeats(cfg, datasets)
 
     @functools.cache
     def canvas(bucket: int, min_size: int, zoom: float) -> tuple[int, int]:
@@ -85,7 +90,7 @@ def training_loader(
         return math.ceil(height * zoom), math.ceil(width * zoom)
 
     def plans() -> Iterator[BatchPlan]:
-        batches = enumerate(training_batches(buckets, total, cfg.SEED))
+        batches = enumerate(training_batches(buckets, total, cfg.SEED, repeats))
         for iteration, batch in itertools.islice(batches, start_iter, end):
             all_seeds = transform.seeds_of_like_zoom(derive_seed(cfg.SEED, iteration), total)
             step = share // passes
@@ -99,6 +104,25 @@ def training_loader(
     multiple = cfg.DATALOADER.SIZE_DIVISIBILITY
     maker = BatchMaker(dataset, transform, multiple, packed, True, bucketed, augment)
     return _loader(cfg, maker, plans, max(0, end - start_iter) * passes)
+
+
+def _repeats(cfg: Config, datasets: Sequence[Any]) -> NDArray[np.float64] | None:
+    threshold = cfg.DATALOADER.REPEAT_THRESHOLD
+    if threshold < 0:
+        is_lvis = any(isinstance(x, AnnotatedDataset) and x.annotations.coverage for x in datasets)
+        threshold = _LVIS_REPEAT_THRESHOLD if is_lvis else 0
+    if not threshold:
+        return None
+    images, labels, count = [], [], 0
+    for dataset in datasets:
+        data = dataset.annotations
+        item_of = np.full(len(data.sizes), -1)
+        item_of[dataset.indices] = np.arange(count, count + len(dataset))
+        used = (item_of[data.images] >= 0) & ~data.crowds
+        images.append(item_of[data.images[used]])
+        labels.append(dataset.labels[used])
+        count += len(dataset)
+    return repeat_factors(np.concatenate(images), np.concatenate(labels), count, threshold)
 
 
 def inference_loader(

@@ -39,12 +39,34 @@ def aspect_buckets(sizes: NDArray[Any], smallest: int) -> NDArray[np.int64]:
         buckets[buckets == small] = others[(abs(others - small) + 10 * turned).argmin()]
 
 
-def training_batches(buckets: NDArray[np.int64], size: int, seed: int) -> Iterator[list[int]]:
-    """Full batches without end, each from one bucket. Leftovers wait for the next epoch."""
+def repeat_factors(
+    images: NDArray[np.int64], labels: NDArray[np.int64], count: int, threshold: float
+) -> NDArray[np.float64]:
+    """How often each of `count` images is seen in an epoch, given each object's image and label.
+
+    A class that is in a share f of the images, below the threshold t, asks for sqrt(t / f). An
+    image follows its rarest class (Gupta, Dollar and Girshick, 2019).
+    """
+    labels, images = np.divmod(np.unique(labels * count + images), count)
+    factors = np.ones(count)
+    np.maximum.at(factors, images, np.sqrt(threshold * count / np.bincount(labels)[labels]))
+    return factors
+
+
+def training_batches(
+    buckets: NDArray[np.int64], size: int, seed: int, repeats: NDArray[np.float64] | None = None
+) -> Iterator[list[int]]:
+    """Full batches without end, each from one bucket. Leftovers wait for the next epoch.
+
+    The fraction in an image's `repeats` is its chance of being seen once more.
+    """
     waiting: dict[int, list[int]] = defaultdict(list)
     bucket_of = buckets.tolist()
     for epoch in itertools.count():
-        for index in np.random.default_rng([seed, epoch]).permutation(len(buckets)).tolist():
+        rng, indices = np.random.default_rng([seed, epoch]), np.arange(len(buckets))
+        if repeats is not None:
+            indices = indices.repeat((repeats + rng.random(len(repeats))).astype(np.int64))
+        for index in rng.permutation(indices).tolist():
             batch = waiting[bucket_of[index]]
             batch.append(index)
             if len(batch) == size:

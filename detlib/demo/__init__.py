@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from detlib.demo.shapes import write_shapes
-from detlib.engine import load_config, test, train
+from detlib.engine import load_config, train
 from detlib.inference import Predictor
 from detlib.inference.inputs import image_files
 from detlib.inference.to_folder import predict_files
@@ -22,10 +22,9 @@ def run_demo(output: Path, overrides: tuple[Any, ...] = ()) -> dict[str, Any]:
     training = write_shapes(output / "data", "train", 600, seed=1)
     held_out = write_shapes(output / "data", "val", 60, seed=2)
     paths = ["DATASETS.TRAIN", [training], "DATASETS.TEST", [held_out], "OUTPUT_DIR", output]
-    train(load_config("demo_shapes.yaml", [*paths, *overrides]), skip_test=True)
+    metrics = train(load_config("demo_shapes.yaml", [*paths, *overrides]))["val"]
 
     checkpoint = output / "model_final.pth"
-    metrics = test(checkpoint)["val"]
     files = image_files(output / "data" / "val")[:_PICTURES]
     predict_files(Predictor(checkpoint), files, output, move_earlier=True)
     logger.info(

@@ -10,13 +10,14 @@ from typing import Any
 from PIL import Image
 
 from detlib.errors import DetlibError
-from detlib.evaluation.report import RESULT_FILES
+from detlib.evaluation.scoring import RESULT_FILES
 from detlib.utils.outputs import Outputs, fingerprint
 from detlib.visualization.dataset_samples import as_jpeg
 
 logger = logging.getLogger(__name__)
 
 PICTURES = 8
+_REPORT = "report.html"
 
 
 class ResultFolder:
@@ -33,7 +34,7 @@ class ResultFolder:
         self._outputs = Outputs(folder, moves="anything")
         # Nothing tells whether a model in memory has changed, so it counts as new each time.
         weights = source.get("weights_id") or uuid.uuid4().hex
-        names = [*RESULT_FILES, "metrics.json", *more, *map(_picture, range(PICTURES))]
+        names = [*RESULT_FILES, "metrics.json", _REPORT, *more, *map(_picture, range(PICTURES))]
         origin = fingerprint(weights, source["data_id"], settings)
         try:
             self._outputs.claim(dict.fromkeys(names, origin))
@@ -51,8 +52,11 @@ class ResultFolder:
         self.write("metrics.json", (json.dumps(metrics, indent=2) + "\n").encode())
         for index, picture in enumerate(pictures):
             self.write(_picture(index), as_jpeg(picture))
+
+    def write_report(self, page: bytes) -> None:
+        self.write(_REPORT, page)
         if self.failure is None:
-            logger.info("Results and pictures are in %s", self._outputs.folder)
+            logger.info("Results, pictures and %s are in %s", _REPORT, self._outputs.folder)
 
 
 def _picture(index: int) -> str:

@@ -1,37 +1,38 @@
 """Scoring a model on test sets."""
 
-import functools
-import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
 from torch import nn
-from tqdm import tqdm
 
 from detlib import distributed
 from detlib.config import Config, resolve
-from detlib.config.catalog import dataset_entries, dataset_names
+from detlib.config.catalog import dataset_entries, dataset_names, locate_dataset
 from detlib.config.classes import training_annotations
-from detlib.config.families import conventions_of, merge_rules
 from detlib.config.resolver import checked, resolved_with
 from detlib.data.build import inference_loader
 from detlib.data.from_config import open_datasets, record_training_data
 from detlib.data.loader import on_device
 from detlib.data.record import describe_test_set, overlap_note
-from detlib.engine.encoding import encode_all
-from detlib.engine.result_folder import PICTURES, ResultFolder
+from detlib.engine.detecting import detect_dataset
+from detlib.engine.result_folder import ResultFolder
 from detlib.errors import DetlibError
-from detlib.evaluation import check_expected_results, evaluate, image_results
+from detlib.evaluation import check_expected_results, evaluate
+from detlib.evaluation.mistakes import (
+    DEFAULT_THRESHOLD,
+    Matches,
+    best_threshold,
+    curve_of,
+    summarise,
+)
 from detlib.evaluation.panoptic import picture_names
-from detlib.evaluation.results import panoptic_results, proposal_results
 from detlib.graphs import GraphRunner
-from detlib.inference.batching import detect_batches
 from detlib.inference.loading import (
     TrainedModel,
     choose_strategy,
@@ -40,28 +41,26 @@ from detlib.inference.loading import (
     report_precision,
     settings_id,
 )
-from detlib.inference.result import Prediction
 from detlib.inference.step import evaluating, inference_step, uses_graphs
 from detlib.modeling import Detector
 from detlib.precision import Strategy, strategy_of
 from detlib.precision.float32 import Float32
-from detlib.structures import BoxList
 from detlib.utils.devices import resolve_device, seed_device
 from detlib.utils.files import PathLike
 from detlib.utils.nested import flatten
 from detlib.utils.outputs import fingerprint
-from detlib.visualization.dataset_samples import labelled_picture, spread
+from detlib.visualization.dataset_samples import labelled_picture
+from detlib.visualization.report import report_page
 
 logger = logging.getLogger(__name__)
 
-_MANY_IMAGES = 200
 _LOSS_BATCHES = 64
 _NO_TEST_SET = "DATASETS.TEST is empty. Set it to a COCO JSON file or a catalog name."
 _FREE_AFTER_BUILDING = (
     "DATASETS.", "DATALOADER.NUM_WORKERS", "INPUT.MIN_SIZE", "INPUT.MAX_SIZE", "OUTPUT_DIR",
     "PATHS_CATALOG", "TEST.IMS_PER_BATCH", "TEST.BBOX_AUG.", "TEST.EXPECTED", "TEST.KEYPOINT",
+    "TEST.TILE",
 )  # fmt: skip
-_LEAST_SCORE_DRAWN = 0.5
 
 Scores = dict[str, dict[str, Any]]  # The metrics, by dataset name.
 
@@ -81,6 +80,11 @@ class Tester:
             "_".join(filter(None, [name, getattr(dataset, "part", "")])): dataset
             for name, dataset in zip(dataset_names(cfg), datasets, strict=True)
         }
+        specs = [locate_dataset(cfg, entry) for entry in dataset_entries(cfg, is_train=False)]
+        # Neither the best weights nor the threshold are chosen by these.
+        self.final = {name for name, x in zip(self.datasets, specs, strict=True) if x.is_final}
+        self.threshold: float | None = None  # It gave the best F1 in the last run.
+        self._validated: list[Matches] = []
         self.sources = {name: describe_test_set(cfg, x) for name, x in self.datasets.items()}
         self.pictures: dict[str, list[Image.Image]] = {}  # They are those of the last run.
         self.precision = report_precision(cfg, strategy)
@@ -90,31 +94,30 @@ class Tester:
         self._losses = GraphRunner(model.losses, strategy.device, enabled=graphs, limit=0)
 
     def run(
-        self, output: Path | None = None, stopping: Callable[[], bool] = lambda: False
+        self,
+        output: Path | None = None,
+        stopping: Callable[[], bool] = lambda: False,
+        final: bool = True,
     ) -> Scores:
-        """With `output`, results go to its `inference/<name>/`. Once `stopping()`, none come."""
+        """With `output`, results go to its `inference/<name>/`. Once `stopping()`, none come.
+
+        Unless `final`, a dataset's own `test` split is left for later.
+        """
         scores, failure = {}, None
+        self.threshold, self._validated = None, []
         for name, dataset in self.datasets.items():
+            if name in self.final and not final:
+                continue
             start = time.perf_counter()
             with evaluating(self.trained.model):
-                results, samples = self._detect(name, stopping)
+                results, samples = detect_dataset(self.trained, self._step, name, dataset, stopping)
             if distributed.any_rank(stopping()):
                 return {}
             results = {i: rows for part in distributed.gather(results) for i, rows in part.items()}
             if not distributed.is_main_process():
                 continue
-            source, folder = self.trained.source | self.sources[name], None
-            if output:
-                settings = fingerprint(settings_id(self.cfg), self.precision)
-                folder = ResultFolder(
-                    output / "inference" / name,
-                    source,
-                    settings,
-                    picture_names(dataset) if getattr(dataset, "stuff", ()) else (),
-                )
-            write = folder.write if folder else None
-            metrics = evaluate(self.cfg, dataset, results, write, overlap_note(source))
-            scores[name] = {**metrics, "precision": self.precision, "source": source}
+            folder = self._folder(name, output) if output else None
+            scores[name], matches = self._score(name, results, folder)
             rate = len(dataset) / (time.perf_counter() - start)
             logger.info(
                 "Tested %d images of %s at %.1f images/s, scoring included",
@@ -122,9 +125,14 @@ class Tester:
                 name,
                 rate,
             )
-            self.pictures[name] = [labelled_picture(dataset, i, p) for i, p in samples.items()]
+            least = scores[name]["mistakes"]["threshold"] if matches else DEFAULT_THRESHOLD
+            self.pictures[name] = [
+                labelled_picture(dataset, index, found.above(least))
+                for index, found in samples.items()
+            ]
             if folder:
                 folder.finish(scores[name], self.pictures[name])
+                folder.write_report(report_page(name, dataset, scores[name], matches))
                 failure = failure or folder.failure
         scores, failure = distributed.all_gather((scores, failure))[0]
         if failure:
@@ -156,42 +164,37 @@ class Tester:
         logger.info("%s  %s", name, "  ".join(f"{k}: {v:.4f}" for k, v in means.items()))
         return means
 
-    def _detect(
-        self, name: str, stopping: Callable[[], bool]
-    ) -> tuple[dict[int, Any], dict[int, Prediction]]:
-        """This process's share of a dataset's results, and a few to draw, by image index."""
-        trained, dataset = self.trained, self.datasets[name]
-        cfg, strategy = trained.cfg, trained.strategy
-        loader = inference_loader(cfg, dataset, shard=distributed.shard())
-        threshold = cfg.MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS_THRESHOLD
-        share = sum(len(plan.indices) for plan in loader.plans())
-        conventions, rules = conventions_of(cfg), merge_rules(cfg)
-        drawn, samples = spread(share, PICTURES), {}
-
-        def at_original_size() -> Iterator[tuple[int, BoxList]]:
-            batches = itertools.takewhile(lambda _: not stopping(), loader)
-            for number, (index, found) in enumerate(
-                detect_batches(self._step, strategy, batches, conventions)
-            ):
-                info = dataset.get_img_info(index)
-                found = found.resize((info["width"], info["height"]))
-                if number in drawn:
-                    prediction = Prediction(found, trained.classes, threshold, rules=rules)
-                    samples[index] = prediction.above(_LEAST_SCORE_DRAWN)
-                yield index, found
-
-        encode: Any = functools.partial(image_results, mask_threshold=threshold)
-        if rules is not None and getattr(dataset, "stuff", None):
-            encode = functools.partial(panoptic_results, mask_threshold=threshold, rules=rules)
-        outrun = strategy.device.type == "cuda" and cfg.MODEL.MASK_ON and share >= _MANY_IMAGES
-        results = encode_all(
-            proposal_results if trained.model.proposals_only else encode,
-            at_original_size(),
-            loader.workers if outrun else 0,
+    def _folder(self, name: str, output: Path) -> ResultFolder:
+        dataset = self.datasets[name]
+        return ResultFolder(
+            output / "inference" / name,
+            self.trained.source | self.sources[name],
+            fingerprint(settings_id(self.cfg), self.precision),
+            picture_names(dataset) if getattr(dataset, "stuff", ()) else (),
         )
-        hidden = None if distributed.is_main_process() else True
-        bar = tqdm(results, name, share, leave=False, unit="img", disable=hidden)
-        return dict(iter(bar)), samples
+
+    def _score(
+        self, name: str, results: dict[int, Any], folder: ResultFolder | None
+    ) -> tuple[dict[str, Any], Matches | None]:
+        source, write = self.trained.source | self.sources[name], folder.write if folder else None
+        found: list[Matches] = []
+        metrics = evaluate(
+            self.cfg, self.datasets[name], results, write, overlap_note(source), found.append
+        )
+        metrics |= {"precision": self.precision, "source": source}
+        if not found:
+            return metrics, None
+        chosen = self.trained.threshold
+        if name in self.final:
+            chosen = self.threshold if chosen is None else chosen
+        elif getattr(self.datasets[name], "part", "") != "trained_on":
+            self._validated += found
+            self.threshold = best_threshold(curve_of(self._validated))
+        summary = metrics["mistakes"] = summarise(found[0], chosen)
+        counts = found[0].above(summary["threshold"]).counts()
+        listed = "  ".join(f"{key}: {count}" for key, count in counts.items())
+        logger.info("At the threshold %g  %s", summary["threshold"], listed)
+        return metrics, found[0]
 
 
 def _as_it_is(model: nn.Module) -> Strategy:
@@ -232,7 +235,7 @@ def test(
         trained = load_trained(cfg, weights, strategy)
         del weights
         tester = Tester(trained.cfg, trained.model)
-        tester.trained.source = trained.source
+        tester.trained = trained
         return as_expected(cfg, tester.run(Path(cfg.OUTPUT_DIR)))
 
 

@@ -107,6 +107,8 @@ def train(
         stack.callback(run.notify, "after_train")
         train_to_the_end(run, loader)
         scores = _last_validation(run, validation, skip_test) if validation else {}
+        if validation and scores and validation.tester.threshold is not None:
+            checkpointer.record_threshold("model_final", validation.tester.threshold)
         _name_the_weights(Path(cfg.OUTPUT_DIR), validation)
         return {} if skip_test else as_expected(cfg, scores)
 

@@ -15,6 +15,7 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from detlib.evaluation.lvis import judged_labels
 from detlib.evaluation.results import Rows
 
 hotcoco: Any = importlib.import_module("hotcoco") if importlib.util.find_spec("hotcoco") else None
@@ -33,7 +34,7 @@ def coco_scores(
     our own, repeated, zero or textual ids in the user's file cannot confuse pycocotools.
     """
     with contextlib.redirect_stdout(io.StringIO()):
-        evaluator = _evaluator(_ground_truth(dataset, task), rows, task)
+        evaluator = _evaluator(ground_truth(dataset, task), rows, task)
         standard = _STANDARD_KEYPOINT_LIMIT if task == "keypoints" else _STANDARD_LIMIT
         evaluator.params.maxDets = [limit if limit > _STANDARD_LIMIT else standard]
         count = dataset.annotations.num_keypoints
@@ -68,7 +69,8 @@ def _mean(precision: Any) -> float:
     return float(np.mean(scored)) if scored.size else -1.0
 
 
-def _ground_truth(dataset: Any, task: str) -> dict[str, Any]:
+def ground_truth(dataset: Any, task: str) -> dict[str, Any]:
+    """As a COCO file, in which all that is to count neither way is a crowd."""
     data = dataset.annotations
     images = []
     objects: list[dict[str, Any]] = []
@@ -99,10 +101,24 @@ def _ground_truth(dataset: Any, task: str) -> dict[str, Any]:
             else:  # Whatever is found there counts neither way.
                 labels = range(1, len(dataset.classes) + 1)
                 objects += [row | {"category_id": label, "iscrowd": 1} for label in labels]
+    if data.coverage:
+        objects += _unlabelled_objects(dataset, images)
     for number, row in enumerate(objects, 1):
         row["id"] = number
     categories = [{"id": label, "name": name} for label, name in enumerate(dataset.classes, 1)]
     return {"info": {}, "images": images, "annotations": objects, "categories": categories}
+
+
+def _unlabelled_objects(dataset: Any, images: list[dict[str, Any]]) -> Rows:
+    """Where LVIS has labelled a class only in part, a crowd of it covers the image."""
+    rows = []
+    for image, judged in zip(images, judged_labels(dataset), strict=True):
+        width, height = image["width"], image["height"]
+        whole = {"image_id": image["id"], "iscrowd": 1, "area": width * height}
+        whole["bbox"] = [-width, -height, 3 * width, 3 * height]
+        whole["segmentation"] = {"size": [height, width], "counts": [0, width * height]}
+        rows += [whole | {"category_id": label} for label in judged.incomplete]
+    return rows
 
 
 def _area(segmentation: Any, height: int, width: int) -> float:

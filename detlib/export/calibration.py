@@ -56,7 +56,9 @@ def calibrate(
     trained.cfg.sources.trained_on = weights.data
     checkpointer = DetectronCheckpointer(trained.cfg, trained.model, strategy=strategy)
     file, iteration = io.BytesIO(), weights.entries.get("iteration", 0)
-    checkpointer.write(file, path, iteration=iteration, source=trained.source)
+    checkpointer.write(
+        file, path, iteration=iteration, source=trained.source, threshold=weights.threshold
+    )
     outputs.write(path.name, file.getvalue())
     layers = len(strategy.state_dict()["ranges"])
     logger.info("Wrote %s, with the scales of %d convolutions from %d images", path, layers, count)

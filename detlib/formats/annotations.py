@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from detlib.errors import DataProblems, DetlibError, shortened
+from detlib.formats.lvis import Coverage
 from detlib.formats.mask_store import MaskStore
 from detlib.formats.names import MAX_NAME_LENGTH, Names, class_name, is_background
 from detlib.formats.objects import (
@@ -48,6 +49,8 @@ class Annotations:
         self.path, self.image_folder = path, image_folder
         self.problems: list[str] = []
         self.panoptic: PanopticLabels | None = None
+        self.coverage: list[Coverage] | None = None  # An LVIS file has this for each image.
+        self.headers: dict[str, Any] = {}  # Those that the reader has needed, by file name.
         self._read_categories(contents["categories"])
         self._read_images(contents["images"])
         self._read_objects(contents["annotations"])

@@ -1,4 +1,4 @@
-"""A COCO JSON file."""
+"""A COCO JSON file, or an LVIS one."""
 
 import json
 from collections.abc import Sequence
@@ -9,8 +9,11 @@ from typing import Any, TypedDict
 import msgspec
 
 from detlib.errors import DetlibError
+from detlib.formats import lvis
 from detlib.formats.annotations import Annotations
+from detlib.formats.objects import id_key
 from detlib.formats.panoptic import PanopticLabels, is_panoptic
+from detlib.formats.unread import advice_on
 from detlib.utils.memory import without_gc
 
 MAX_FILE_BYTES = 4 * 2**30  # COCO's largest is under an eighth of this
@@ -40,7 +43,13 @@ def read_coco(path: Path, fields: Sequence[str] = (), panoptic: Path | None = No
         else:
             things = [row for row in labels.categories if row["isthing"]]
             contents = contents | {"annotations": labels.objects(), "categories": things}
+    coverage = None
+    if lvis.is_lvis(contents["images"]):
+        coverage = lvis.coverage_by_image(contents["images"])
+        contents["images"] = lvis.with_file_names(contents["images"])
     annotations = Annotations(contents, path, fields)
+    if coverage is not None:
+        annotations.coverage = [coverage[id_key(image)] for image in annotations.image_ids]
     if labels is not None:
         labels.check_covers(annotations.image_ids)
         annotations.panoptic = labels
@@ -55,16 +64,20 @@ def _read_contents(path: Path, fields: Sequence[str]) -> dict[str, Any]:
             raise ValueError(f"it is over the limit of {MAX_FILE_BYTES // 2**30} GiB; split it")
         contents = _parse(path.read_bytes(), fields)
     except (OSError, ValueError, RecursionError) as error:
-        raise DetlibError(f"Cannot read {path} as JSON: {error}") from error
+        raise DetlibError(advice_on(path) or f"Cannot read {path} as JSON: {error}") from error
     if not isinstance(contents, dict):
-        raise DetlibError(f"{path} is not a COCO annotation file: it is not a JSON object.")
+        raise _not_coco(path, "it is not a JSON object")
     if contents.get("annotations") is None:
         contents["annotations"] = []  # COCO's test sets have none.
     for key in ("images", "annotations", "categories"):
         rows = contents.get(key)
         if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
-            raise DetlibError(f"{path} is not a COCO annotation file: it has no `{key}` list.")
+            raise _not_coco(path, f"it has no `{key}` list")
     return contents
+
+
+def _not_coco(path: Path, reason: str) -> DetlibError:
+    return DetlibError(advice_on(path) or f"{path} is not a COCO annotation file: {reason}.")
 
 
 def _parse(data: bytes, fields: Sequence[str]) -> Any:

@@ -42,5 +42,6 @@ def find_images(annotations: Path, folder: Path | None, names: Sequence[str]) ->
 def _usual_folders(annotations: Path) -> list[Path]:
     split = annotations.stem.rpartition("_")[2]  # For instances_val2017, it is val2017.
     inner = [f"images/{split}", split, annotations.stem, "", "images", "data", "JPEGImages"]
+    inner.append("coco")  # LVIS labels COCO's images.
     here = annotations.parent
     return list(dict.fromkeys(base / name for base in (here, here.parent) for name in inner))

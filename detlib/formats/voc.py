@@ -9,6 +9,7 @@ from detlib.formats.annotations import Annotations
 from detlib.formats.images import image_suffixes
 from detlib.formats.names import class_name
 from detlib.formats.objects import is_set
+from detlib.formats.unread import advice_on
 from detlib.utils.paths import files_ending, find_path
 
 CLASSES = (
@@ -112,7 +113,8 @@ def _parse(path: Path) -> Any:
     for node in root.iter(etree.Element):
         node.tag = etree.QName(node).localname.lower()
     if root.tag != "annotation":
-        raise ValueError(f"it holds <{root.tag}>, and a Pascal VOC file holds <annotation>")
+        wrong = f"it holds <{root.tag}>, and a Pascal VOC file holds <annotation>"
+        raise ValueError(f"{wrong}. {advice_on(path)}".strip())
     return root
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from detlib.errors import DetlibError
-from detlib.formats import deep_images
+from detlib.formats import deep_images, video
 from detlib.formats.images import image_suffixes, read_image, to_tensor, upright_rgb
 from detlib.utils.files import PathLike
 from detlib.utils.paths import walk
@@ -21,20 +21,30 @@ from detlib.utils.paths import walk
 logger = logging.getLogger(__name__)
 
 
-def image_files(path: PathLike) -> list[Path]:
-    """The file itself, or a folder's images at any depth, sorted. Hidden files are passed over."""
+def image_files(path: PathLike, videos: bool = False) -> list[Path]:
+    """The file itself, or a folder's images at any depth, sorted. Hidden files are passed over.
+
+    With `videos`, those count too, where PyAV is there to read them.
+    """
     path = Path(path).expanduser()
     if not path.is_dir():
         if not path.exists():
             raise DetlibError(f"There is no image or folder at {path.absolute()}.")
         return [path]
+    suffixes = (
+        image_suffixes() | video.SUFFIXES
+        if videos and video.can_read_videos()
+        else image_suffixes()
+    )
     files, others = [], Counter[str]()
     for file in walk(path):
-        if file.suffix.lower() in image_suffixes():
+        if file.suffix.lower() in suffixes:
             files.append(file)
         else:
             others[file.suffix.lower() or "with no suffix"] += 1
     kinds = ", ".join(f"{count} {suffix}" for suffix, count in others.most_common(10))
+    if videos and others.keys() & video.SUFFIXES:
+        kinds += " (videos need PyAV: pip install av)"
     if not files:
         detail = f", only other files: {kinds}" if others else ""
         raise DetlibError(f"The folder {path.absolute()} holds no images{detail}.")
@@ -58,6 +68,8 @@ def is_one_image(value: Any) -> bool:
 def pixels_of(image: Any, bit_depth: int) -> Tensor:
     """[3, H, W] uint8 RGB on the CPU."""
     if is_path(image):
+        if video.is_video(Path(image)):
+            raise DetlibError(f"{image} is a video, whose frames Predictor.video gives.")
         return to_tensor(read_image(Path(image).expanduser(), None, bit_depth))
     if isinstance(image, Image.Image):
         return to_tensor(upright_rgb(image, None, bit_depth))

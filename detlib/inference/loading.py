@@ -97,6 +97,7 @@ class TrainedModel:
     strategy: Strategy
     model: Detector
     source: dict[str, str] = field(default_factory=dict)  # What results say of its weights.
+    threshold: float | None = None  # The score that gave the best F1 in validation.
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -172,4 +173,4 @@ def load_trained(
     model = strategy.prepare(model)
     if not strategy.trains and not calibrating:  # What other strategies record is for training.
         strategy.load_state_dict(weights.precision)
-    return TrainedModel(cfg, strategy, model, source)
+    return TrainedModel(cfg, strategy, model, source, weights.threshold)

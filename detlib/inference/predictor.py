@@ -1,37 +1,31 @@
 """Detecting objects in a user's own images."""
 
+import collections
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
-from detlib.config.families import conventions_of, merge_rules
-from detlib.data.loader import Batch
-from detlib.data.transforms import inference_input
-from detlib.errors import BadImage
-from detlib.inference.batching import detect_batches
+from detlib.config.families import merge_rules
+from detlib.errors import BadImage, BadVideo
+from detlib.evaluation.mistakes import DEFAULT_THRESHOLD
+from detlib.formats.video import Frame, read_frames
 from detlib.inference.inputs import image_files, is_one_image, is_path, pixels_of
 from detlib.inference.loading import find_trained, load_trained, report_precision
+from detlib.inference.pipeline import Pipeline
 from detlib.inference.result import Prediction
 from detlib.inference.step import inference_step
-from detlib.structures import pack_images, to_image_list
-from detlib.structures.image_list import round_up
 from detlib.utils.files import PathLike
-from detlib.utils.parallel import ordered_map
-
-_THREADS = 4
-_WAITING_BATCHES = 8  # So many batches' worth of images may wait for others of their shape.
-_Prepared = tuple[Tensor, tuple[int, int]]  # The resized pixels, and the original size.
 
 
 class Predictor:
     """`Predictor(checkpoint)(images)`: detections, in the precision that the checkpoint recorded.
 
     `checkpoint` may be a run's folder, for its best weights. An image is a path, a PIL image, or a
-    uint8 RGB array (H x W x 3) or tensor (3 x H x W).
+    uint8 RGB array (H x W x 3) or tensor (3 x H x W). `threshold` is the score that gave the best
+    F1 in validation, for `Prediction.above`.
     """
 
     def __init__(
@@ -42,16 +36,18 @@ class Predictor:
         *,
         dtype: str | None = None,
         device: str | torch.device | None = None,
+        tile: int | None = None,
     ) -> None:
-        """`overrides` are KEY VALUE pairs; `dtype` and `device` are short for two of them."""
+        """`overrides` are KEY VALUE pairs; `dtype`, `device` and `tile` are short for three."""
         overrides = [*overrides, *(("DTYPE", dtype) if dtype else ())]
         overrides += ["MODEL.DEVICE", str(device)] if device else []
+        overrides += ["TEST.TILE", tile] if tile is not None else []
         trained = load_trained(*find_trained(checkpoint, config_file, overrides))
         self.cfg, self.model, self.strategy = trained.cfg, trained.model, trained.strategy
         self.classes, self.source = trained.classes, trained.source
+        self.threshold = DEFAULT_THRESHOLD if trained.threshold is None else trained.threshold
         self.precision = report_precision(self.cfg, self.strategy)
         self.step = inference_step(self.cfg, self.model, self.strategy)
-        self._transform, self._batch_size = inference_input(self.cfg)
 
     def __call__(self, images: Any, progress: bool | None = None) -> Any:
         """A `Prediction` for one image; a list for a folder or several images.
@@ -80,70 +76,35 @@ class Predictor:
 
     def outcomes(self, images: Iterable[Any]) -> Iterator[Prediction | BadImage]:
         """Like `stream`, but a file that cannot be read has its error in its place."""
-        threshold = self.cfg.MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS_THRESHOLD
-        sizes: dict[int, tuple[int, int]] = {}
-        done: dict[int, Prediction | BadImage] = {}
+        depth, rules = self.cfg.INPUT.BIT_DEPTH, merge_rules(self.cfg)
+        mask_threshold = self.cfg.MODEL.ROI_MASK_HEAD.POSTPROCESS_MASKS_THRESHOLD
+        if not isinstance(images, Sequence):
+            # A video reader may refill the same frame for its next item, so each is copied first.
+            images = (x if is_path(x) else pixels_of(x, depth).clone() for x in images)
+        pipeline = Pipeline(self.cfg, self.step, self.strategy)
+        for found in pipeline(images, lambda image: pixels_of(image, depth)):
+            if isinstance(found, BadImage):
+                yield found
+            else:
+                yield Prediction(found, self.classes, mask_threshold, depth, rules)
 
-        def resized() -> Iterator[tuple[int, Tensor]]:
-            for index, item in enumerate(self._prepared(images)):
-                if isinstance(item, BadImage):
-                    done[index] = item
-                else:
-                    pixels, sizes[index] = item
-                    yield index, pixels
+    def video(self, path: PathLike) -> Iterator[tuple[Frame, Prediction]]:
+        """Each frame of a video file with its prediction, in bounded memory."""
+        waiting: collections.deque[Frame] = collections.deque()
+        damage = []
 
-        following = 0
-        batches, conventions = self._batches(resized()), conventions_of(self.cfg)
-        for index, found in detect_batches(self.step, self.strategy, batches, conventions):
-            found = found.resize(sizes.pop(index))
-            done[index] = Prediction(
-                found, self.classes, threshold, self.cfg.INPUT.BIT_DEPTH, merge_rules(self.cfg)
-            )
-            while following in done:
-                yield done.pop(following)
-                following += 1
-        yield from done.values()  # These are the errors that came after the last prediction.
-
-    def _batches(self, images: Iterable[tuple[int, Tensor]]) -> Iterator[Batch]:
-        """Batches of equal padded shape, from numbered images."""
-        multiple, size = self.cfg.DATALOADER.SIZE_DIVISIBILITY, self._batch_size
-        waiting: dict[tuple[int, ...], dict[int, Tensor]] = {}
-
-        def batch(shape: tuple[int, ...]) -> Batch:
-            group = waiting.pop(shape)
-            return Batch(
-                pack_images(to_image_list(list(group.values()), multiple)), None, list(group)
-            )
-
-        for index, pixels in images:
-            shape = tuple(round_up(side, multiple) for side in pixels.shape[1:])
-            waiting.setdefault(shape, {})[index] = pixels
-            if len(waiting[shape]) == size:
-                yield batch(shape)
-            oldest = next(iter(waiting), None)
-            if oldest and index - next(iter(waiting[oldest])) >= size * _WAITING_BATCHES:
-                yield batch(oldest)
-        while waiting:
-            yield batch(next(iter(waiting)))
-
-    def _prepared(self, images: Iterable[Any]) -> Iterator[_Prepared | BadImage]:
-        """Decode and resize in threads, a little ahead of the model."""
-        depth = self.cfg.INPUT.BIT_DEPTH
-
-        def prepare(image: Any) -> _Prepared | BadImage:
+        def pixels() -> Iterator[Any]:
             try:
-                pixels = pixels_of(image, depth)
-            except BadImage as error:
-                return error
-            return self._transform(pixels, seed=0)[0], (pixels.size(2), pixels.size(1))
+                for frame in read_frames(Path(path).expanduser()):
+                    waiting.append(frame)
+                    yield frame.pixels
+            except BadVideo as error:  # The frames before the damage still get their results.
+                damage.append(error)
 
-        if isinstance(images, Sequence) and len(images) == 1:
-            yield prepare(images[0])
-            return
-        # A video reader may refill the same frame for its next item, so each is copied first.
-        own = (x if is_path(x) else pixels_of(x, depth).clone() for x in images)
-        with ThreadPoolExecutor(_THREADS) as pool:
-            yield from ordered_map(pool, prepare, own, ahead=4 * _THREADS)
+        for prediction in self.stream(pixels()):
+            yield waiting.popleft(), prediction
+        if damage:
+            raise damage[0]
 
 
 def _expanded(item: Any) -> Sequence[Any]:

@@ -112,6 +112,11 @@ class Prediction:
                 row.setdefault(name, value)
         return rows
 
+    def to_row(self) -> dict[str, Any]:
+        """All that `detlib predict` records of one image or frame."""
+        row = {"width": self.size[0], "height": self.size[1], "detections": self.to_json()}
+        return row if self.panoptic is None else row | {"panoptic": self.panoptic_json()}
+
     def draw(self, image: Image.Image) -> Image.Image:
         """A copy of `image`, upright as the model saw it, with the detections on it."""
         image = upright_rgb(image, None, self._bit_depth)

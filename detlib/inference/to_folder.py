@@ -9,17 +9,19 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tqdm import tqdm
 
-from detlib.errors import BadImage, DetlibError, Interrupted, bullets
+from detlib.errors import BadImage, BadVideo, DetlibError, Interrupted, bullets
 from detlib.formats.image_checks import check_images
 from detlib.formats.images import read_image
+from detlib.formats.video import is_video
 from detlib.inference.inputs import image_files
 from detlib.inference.loading import settings_id
 from detlib.inference.predictor import Predictor
 from detlib.inference.result import Prediction
+from detlib.inference.videos import predict_video, video_origins
 from detlib.utils.outputs import Outputs, fingerprint
 from detlib.utils.parallel import ordered_map
 from detlib.utils.signals import stop_signals
@@ -42,19 +44,49 @@ def predict_files(
     predictor: Predictor,
     inputs: Sequence[Path],
     output: Path,
-    min_score: float = 0.5,
+    min_score: float | None = None,
     move_earlier: bool = False,
 ) -> None:
-    """Write `predictions.json`, and to `pictures/` the detections that reach `min_score`.
+    """Write every detection, and draw those that reach `min_score`, or else the model's threshold.
 
-    Every sound image gets its result before the others are reported, and a second call does only
-    what is left. Results of other weights or images are an error, unless `move_earlier`.
+    Images go to `predictions.json` and `pictures/`, and videos to `videos/`. Every sound file gets
+    its result before the others are reported, and a second call does only the images that are
+    left. Results of other weights or inputs are an error, unless `move_earlier`.
     """
+    if min_score is None:
+        min_score = predictor.threshold
+    if not 0 <= min_score <= 1:
+        raise DetlibError(f"--min-score must be from 0 to 1, not {min_score}.")
+    logger.info("Drawing the detections that score at least %g", min_score)
     outputs = Outputs(output, "results" if move_earlier else "nothing")
-    jobs, problems = _plan(predictor, inputs, outputs.folder, min_score)
+    names = _drawn_names(inputs, outputs.folder)
+    videos = {file: name for file, name in names.items() if is_video(file)}
+    pictures = {file: name for file, name in names.items() if file not in videos}
+    jobs, problems = _plan(predictor, pictures, min_score)
     weights_id = predictor.source["weights_id"]
     origins = {job.picture: fingerprint(weights_id, job.source["image_id"]) for job in jobs}
-    outputs.claim({_RESULTS: weights_id} | origins)
+    if pictures:
+        origins[_RESULTS] = weights_id
+    outputs.claim(origins | video_origins(videos, weights_id))
+
+    done = _predict_images(predictor, jobs, outputs, min_score, problems) if pictures else 0
+    for file, name in videos.items():
+        try:
+            predict_video(predictor, file, outputs, name, min_score)
+            done += 1
+        except BadVideo as error:
+            problems.append(str(error))
+    if problems:
+        raise DetlibError(
+            f"{done} {'files' if videos else 'images'} have their results, but {len(problems)} "
+            f"cannot be used:{bullets(problems, len(problems))}"
+        )
+
+
+def _predict_images(
+    predictor: Predictor, jobs: list[_Job], outputs: Outputs, min_score: float, problems: list[str]
+) -> int:
+    """Returns how many have their results. What is wrong with the others joins `problems`."""
     rows = _finished_rows(outputs, jobs)
     left = [job for job in jobs if job.picture not in rows]
     if rows:
@@ -84,18 +116,13 @@ def predict_files(
         raise Interrupted(signals[0], f"image {len(rows)} of {len(jobs)}")
     if rows:
         logger.info("%s and %d pictures are in %s", _RESULTS, len(rows), outputs.folder.absolute())
-    if problems:
-        raise DetlibError(
-            f"{len(rows)} images have their results, but {len(problems)} cannot be used:"
-            f"{bullets(problems, len(problems))}"
-        )
+    return len(rows)
 
 
 def _plan(
-    predictor: Predictor, inputs: Sequence[Path], output: Path, min_score: float
+    predictor: Predictor, pictures: dict[Path, str], min_score: float
 ) -> tuple[list[_Job], list[str]]:
     """A job for each image whose header is sound, and what is wrong with the others."""
-    pictures = _picture_names(inputs, output / "pictures")
     headers = check_images(list(map(str, pictures)), [(0, 0)] * len(pictures))
     settings = fingerprint(settings_id(predictor.cfg), predictor.strategy.name, min_score)
     jobs, problems = [], []
@@ -141,12 +168,8 @@ def _work(
         encoded, format = io.BytesIO(), _FORMATS[os.path.splitext(job.picture)[1].lower()]
         prediction.above(min_score).draw(image).save(encoded, format, quality=90, compress_level=1)
         outputs.write(job.picture, encoded.getvalue(), durable=False)
-        width, height = prediction.size
-        row: dict[str, Any] = {"file": str(job.file), "width": width, "height": height}
-        row |= {"picture": job.picture, "source": job.source, "detections": prediction.to_json()}
-        if prediction.panoptic is not None:
-            row["panoptic"] = prediction.panoptic_json()
-        return job, json.dumps(row).encode()
+        row = {"file": str(job.file), "picture": job.picture, "source": job.source}
+        return job, json.dumps(row | prediction.to_row()).encode()
 
     files = itertools.takewhile(lambda _: not signals, (job.file for job in jobs))
     outcomes = tqdm(predictor.outcomes(files), total=len(jobs), unit="img", disable=None)
@@ -155,31 +178,35 @@ def _work(
         yield from ordered_map(pool, finish, items, ahead=2 * _THREADS)
 
 
-def _picture_names(inputs: Sequence[Path], folder: Path) -> dict[Path, str]:
-    """A distinct picture for each image, which mirrors its place in its input folder."""
-    pictures: dict[Path, str] = {}
+def _drawn_names(inputs: Sequence[Path], folder: Path) -> dict[Path, str]:
+    """A distinct drawn copy for each file, which mirrors its place in its input folder."""
+    names: dict[Path, str] = {}
     taken: set[str] = set()
-    own, written = folder.resolve(), Outputs(folder.parent)
+    own, written = folder.resolve(), Outputs(folder)
     for given in (path.expanduser() for path in inputs):
-        if given.resolve().is_relative_to(own):
+        if given.resolve().is_relative_to(own / "pictures"):
             raise DetlibError(f"{given} would be drawn over. Choose another --output.")
-        for file in image_files(given):
-            if file in pictures or _is_our_picture(file.resolve(), own, written):
+        for file in image_files(given, videos=True):
+            if file in names or (given.is_dir() and _is_ours(file.resolve(), own, written)):
                 continue
             name = file.relative_to(given) if given.is_dir() else Path(file.name)
-            if name.suffix.lower() not in _FORMATS:
-                name = name.with_name(f"{name.name}.jpg")
+            if is_video(file):
+                name = "videos" / name.with_suffix(".mp4")
+            elif name.suffix.lower() in _FORMATS:
+                name = "pictures" / name
+            else:
+                name = "pictures" / name.with_name(f"{name.name}.jpg")
             unique, copies = name, 1
             while str(unique).lower() in taken:
                 copies += 1
                 unique = name.with_stem(f"{name.stem}-{copies}")
             taken.add(str(unique).lower())
-            pictures[file] = f"pictures/{unique.as_posix()}"
-    return pictures
+            names[file] = unique.as_posix()
+    return names
 
 
-def _is_our_picture(file: Path, folder: Path, written: Outputs) -> bool:
-    """The output may lie within the input, where a second run would find the first's pictures."""
+def _is_ours(file: Path, folder: Path, written: Outputs) -> bool:
+    """The output may lie within the input, where a second run would find the first's drawings."""
     if not file.is_relative_to(folder):
         return False
-    return written.origin_of(f"pictures/{file.relative_to(folder).as_posix()}") is not None
+    return written.origin_of(file.relative_to(folder).as_posix()) is not None

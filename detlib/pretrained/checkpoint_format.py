@@ -38,6 +38,7 @@ class _Optional(TypedDict, total=False):
     iteration: Count
     precision: _Precision
     validation: _Validation
+    threshold: _Finite | None
     data: _Data
     optimizer: dict[str, Any]
     hooks: dict[str, dict[Any, Any]]

@@ -82,6 +82,11 @@ class WeightsFile:
         """What a detlib checkpoint records of the data that it was trained on."""
         return self.entries.get("data", {}) if self.is_detlib else {}
 
+    @property
+    def threshold(self) -> float | None:
+        """The score that gave the best F1, if these weights were validated."""
+        return self.entries.get("threshold") if self.is_detlib else None
+
     def without_values(self) -> "WeightsFile":
         """All that describes the model, in next to no memory."""
         shapes = {key: tensor.to("meta") for key, tensor in self.tensors.items()}

@@ -4,15 +4,17 @@ A file is replaced only if detlib wrote it, nobody has changed it since, and it 
 weights and inputs. A hidden journal in the output folder records that.
 """
 
+import contextlib
 import hashlib
+import io
 import itertools
 import json
 import logging
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import IO, Literal
 
 from detlib.errors import DetlibError, bullets
 from detlib.utils.files import atomic_write, writing
@@ -49,7 +51,8 @@ class Outputs:
         path = self.folder / name
         if not self._origins or path.is_symlink() or not path.is_file():
             return None
-        origin = self._origins.get(_key(name, path.read_bytes()))
+        with path.open("rb") as file:
+            origin = self._origins.get(_key(name, file))
         return None if origin is None else origin.decode(errors="replace")
 
     def is_free(self, name: str, origin: str) -> bool:
@@ -82,15 +85,27 @@ class Outputs:
 
     def write(self, name: str, contents: bytes, durable: bool = True) -> None:
         """Write a file that has been claimed. The journal comes first, in case of a crash."""
-        key, origin = _key(name, contents), self._claimed[name].encode()
+        self._note(name, _key(name, io.BytesIO(contents)))
+        with atomic_write(self.folder / name, durable=durable) as file:
+            file.write(contents)
+
+    @contextlib.contextmanager
+    def stream(self, name: str) -> Iterator[IO[bytes]]:
+        """Like `write`, for a file that is too large to hold in memory."""
+        with atomic_write(self.folder / name) as file:
+            yield file
+            file.flush()
+            with open(file.name, "rb") as written:
+                self._note(name, _key(name, written))
+
+    def _note(self, name: str, key: bytes) -> None:
+        origin = self._claimed[name].encode()
         with self._lock, writing(self.folder / name):
             if self._origins.get(key) != origin:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 with (self.folder / JOURNAL).open("ab") as journal:
                     journal.write(b"\n" + key + b" " + origin)
                 self._origins[key] = origin
-        with atomic_write(self.folder / name, durable=durable) as file:
-            file.write(contents)
 
     def write_json(self, name: str, value: object, indent: int | None = None) -> None:
         self.write(name, (json.dumps(value, indent=indent) + "\n").encode())
@@ -105,7 +120,8 @@ class Outputs:
         logger.info("Earlier results have been moved to %s", place)
 
 
-def _key(name: str, contents: bytes) -> bytes:
+def _key(name: str, file: IO[bytes]) -> bytes:
     digest = hashlib.sha256(os.fsencode(name) + b"\0")
-    digest.update(contents)
+    while block := file.read(2**20):
+        digest.update(block)
     return digest.hexdigest()[:24].encode()

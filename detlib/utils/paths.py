@@ -58,3 +58,7 @@ def walk(folder: Path, seen: set[Path] | None = None) -> Iterator[Path]:
             yield from walk(path, seen)
         else:
             yield path
+
+
+def absolute(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path)).absolute()

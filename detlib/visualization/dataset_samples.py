@@ -31,13 +31,18 @@ class Drawable(Protocol):
     def draw(self, image: Image.Image) -> Image.Image: ...
 
 
-def labelled_picture(dataset: Any, index: int, found: Drawable | None = None) -> Image.Image:
-    """An item with its labels and, to the right of that, with what was `found`."""
-    image, target = dataset[index][:2]
+def shown_image(image: Any) -> Image.Image:
+    """An item's image, at the size at which it is shown."""
     pixels = to_tensor(image)
     image = to_pil_image(make_grid(pixels, normalize=pixels.is_floating_point()))
     zoom = _SIDE / max(image.size)
-    image = image.resize([max(1, round(side * zoom)) for side in image.size])
+    return image.resize([max(1, round(side * zoom)) for side in image.size])
+
+
+def labelled_picture(dataset: Any, index: int, found: Drawable | None = None) -> Image.Image:
+    """An item with its labels and, to the right of that, with what was `found`."""
+    image, target = dataset[index][:2]
+    image = shown_image(image)
     names = [dataset.classes[label - 1] for label in target.get_field("labels").tolist()]
     patches = _patches(target, image.size) if len(target) and target.has_field("masks") else []
     left = draw(image, target.resize(image.size), names, patches)

@@ -23,9 +23,11 @@ class WeightAverage(Hook):
         trained = {k for k, p in model.named_parameters(remove_duplicate=False) if p.requires_grad}
         changing = trained | changing_buffers(model).keys()
         names = [key for key, x in state.items() if key in changing and x.is_floating_point()]
-        self._layout = FlatLayout([state[name] for name in names])
-        self._flat = self._layout.zeros(torch.float32, run.strategy.device)
-        self._averages = dict(zip(names, self._layout.views(self._flat), strict=True))
+        layout = FlatLayout([state[name] for name in names])
+        self._flat = layout.zeros(torch.float32, run.strategy.device)
+        self._averages = dict(zip(names, layout.views(self._flat), strict=True))
+        self._now = torch.zeros_like(self._flat)  # Each update gathers the weights here.
+        self._now_views = layout.views(self._now)
         start = state | self._saved.pop("averages", {})
         for name, average in self._averages.items():
             average.copy_(start[name])
@@ -33,10 +35,10 @@ class WeightAverage(Hook):
 
     @torch.no_grad()
     def within_update(self, run: Run, skipped: Tensor) -> None:
-        state, now = run.strategy.model_state(), torch.zeros_like(self._flat)
-        torch._foreach_copy_(self._layout.views(now), [state[name] for name in self._averages])
+        state = run.strategy.model_state()
+        torch._foreach_copy_(self._now_views, [state[name] for name in self._averages])
         decay = ((1 + self._updates) / (10 + self._updates)).clamp(max=self.decay)
-        self._flat.lerp_(now, torch.where(skipped, 0.0, 1 - decay))
+        self._flat.lerp_(self._now, torch.where(skipped, 0.0, 1 - decay))
         self._updates.add_(~skipped)
 
     def tested_weights(self) -> dict[str, Tensor]:

@@ -85,20 +85,24 @@ class Validation(Hook):
         if self._unscored is not None and not self._score_again(run, self._unscored):
             return {}
         with run.with_weights(run.tested_weights()):
-            scores = self.tester.run(output, stopping=lambda: bool(run.signals))
+            scores = self.tester.run(output, lambda: bool(run.signals), final=output is not None)
             if not scores or run.iteration == self._done_at:
                 return scores
             for name, metrics in scores.items():
                 losses = self.tester.losses(name) if self.period else {}
                 self._write_events(name, metrics, losses, run.iteration)
-        run.score, self._done_at = mean_score(scores), run.iteration
+        run.score, self._done_at = self._score(scores), run.iteration
         if self._keeps_best and run.score > self.best:
             self.best = run.score
             notes = "".join(map(overlap_note, self.tester.sources.values()))
             logger.info("The best validation score so far: %.4f%s", run.score, notes)
             record = {"score": run.score, "test_id": self._test_id, "data": self.tester.sources}
             run.checkpointer.save_weights(
-                "model_best", run.tested_weights(), iteration=run.iteration, validation=record
+                "model_best",
+                run.tested_weights(),
+                iteration=run.iteration,
+                validation=record,
+                threshold=self.tester.threshold,
             )
         if isinstance(run.scheduler, ReduceLROnPlateau):
             run.scheduler.step(run.score if run.scheduler.mode == "max" else 1 - run.score)
@@ -111,13 +115,16 @@ class Validation(Hook):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._done_at = state["done_at"]
 
+    def _score(self, scores: Scores) -> float:
+        return mean_score({k: v for k, v in scores.items() if k not in self.tester.final})
+
     def _score_again(self, run: Run, path: Path) -> bool:
         """Scores from different tests cannot be compared. Returns whether it ran to its end."""
         logger.info("The test has changed since %s was chosen, so that is scored again", path)
         with run.with_weights(read_weights(path).tensors):
-            scores = self.tester.run(stopping=lambda: bool(run.signals))
+            scores = self.tester.run(stopping=lambda: bool(run.signals), final=False)
         if scores:
-            self.best, self._unscored = mean_score(scores), None
+            self.best, self._unscored = self._score(scores), None
         return bool(scores)
 
     def _write_events(

@@ -25,6 +25,7 @@ class MaskHead(Fusing, InstanceHead):
         channels = self.feature_extractor.out_channels
         self.predictor: Any = predictors[section.PREDICTOR](cfg, channels)
         self.skipped = SkippedClasses(cfg, section)
+        self.loss_weight = float(section.LOSS_WEIGHT)
         conventions = conventions_of(cfg)
         self.continuous = conventions.continuous
         # torchvision pools its targets with unaligned ROIAlign, which looks half a pixel further.
@@ -45,7 +46,7 @@ class MaskHead(Fusing, InstanceHead):
         windows = ops.to_continuous(rois.boxes) + self.shift if self.continuous else rois.boxes
         wanted = ops.rasterize(targets.edges, targets.edge_ranges, windows, height, width)
         errors = F.binary_cross_entropy_with_logits(logits, wanted.float(), reduction="none")
-        return {"loss_mask": ops.masked_mean(errors.mean([1, 2]), rois.valid)}
+        return {"loss_mask": self.loss_weight * ops.masked_mean(errors.mean([1, 2]), rois.valid)}
 
     def forward(self, features: list[Tensor], rois: Rois, labels: Tensor) -> dict[str, Tensor]:
         return {"masks": self.skipped(self.logits(features, rois, labels).sigmoid(), labels)}

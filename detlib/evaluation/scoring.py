@@ -12,7 +12,9 @@ import torch
 from detlib.config import Config, detection_limit
 from detlib.data import PascalVOCDataset
 from detlib.errors import DetlibError, bullets
-from detlib.evaluation.coco import coco_scores
+from detlib.evaluation import lvis
+from detlib.evaluation.coco import coco_scores, ground_truth
+from detlib.evaluation.mistakes import Matches, match
 from detlib.evaluation.panoptic import panoptic_json, panoptic_scores, picture_names
 from detlib.evaluation.proposals import proposal_recall
 from detlib.evaluation.results import Rows
@@ -29,6 +31,7 @@ RESULT_FILES = (
     "result.txt",
     "panoptic.json",
 )
+_CLASSES_LOGGED = 200
 Write = Callable[[str, bytes], None]  # It takes a file's name and its contents.
 
 
@@ -39,29 +42,30 @@ def evaluate(
     results: Mapping[int, dict[str, Any]],
     write: Write | None = None,
     note: str = "",
+    with_matches: Callable[[Matches], None] | None = None,
 ) -> dict[str, Any]:
     """Score each image's `image_results`, and log the scores with `note` beside each.
 
     `write` is given the `RESULT_FILES`, before scoring starts where that is possible.
+    `with_matches` is given what became of each box.
     """
     if any("box_proposal" in result for result in results.values()):
         return _evaluate_proposals(
             dataset, {i: results[i]["box_proposal"] for i in sorted(results)}, write, note
         )
-    tasks: dict[str, Rows] = {}
-    for index in sorted(results):
-        for task, rows in results[index].items():
-            if task == "panoptic":
-                continue
-            # A class that the file does not list has no id there, and nothing to be scored on.
-            known = (row for row in rows if row["category_id"] in dataset.category_ids)
-            tasks.setdefault(task, []).extend({"image_id": index, **row} for row in known)
+    tasks = _rows_by_task(dataset, results)
     if write is not None:
         _write_results(dataset, tasks, write)
 
     metrics: dict[str, Any] = {}
     per_class, limit, data = {}, detection_limit(cfg), dataset.annotations
-    _note_crowded_images(dataset, limit)
+    if cfg.TEST.TILE:  # The model's limit holds for each tile.
+        limit = max([limit, *(len(result["bbox"]) for result in results.values())])
+    else:
+        _note_crowded_images(dataset, limit)
+    if data.coverage:
+        limit, judged = max(limit, lvis.LIMIT), lvis.judged_labels(dataset)
+        tasks = {task: lvis.scored_rows(rows, judged, limit) for task, rows in tasks.items()}
     labelled = {"bbox": True, "segm": data.masks.any, "keypoints": data.keypoints.any()}
     for task, rows in tasks.items():
         if not labelled[task]:
@@ -70,6 +74,8 @@ def evaluate(
         metrics[task], per_class[task] = coco_scores(
             dataset, task, rows, limit, cfg.TEST.KEYPOINT_SIGMAS
         )
+        if data.coverage:
+            metrics[task] |= lvis.by_frequency(dataset, per_class[task])
         bound = "" if task == "keypoints" else f"  (up to {limit} detections an image)"
         _log(task, metrics[task], bound + note)
     if merged := {i: results[i]["panoptic"] for i in sorted(results) if "panoptic" in results[i]}:
@@ -89,7 +95,33 @@ def evaluate(
                 for name, value in (metrics["voc"] | per_class["voc"]).items()
             ]
             write("result.txt", ("".join(lines) + note.strip()).encode())
+    _log_classes(per_class)
+    if with_matches is not None and "bbox" in tasks:
+        with_matches(match(ground_truth(dataset, "bbox")["annotations"], tasks["bbox"]))
     return {**metrics, "per_class": per_class}
+
+
+def _rows_by_task(dataset: Any, results: Mapping[int, dict[str, Any]]) -> dict[str, Rows]:
+    tasks: dict[str, Rows] = {}
+    for index in sorted(results):
+        for task, rows in results[index].items():
+            if task == "panoptic":
+                continue
+            # A class that the file does not list has no id there, and nothing to be scored on.
+            known = (row for row in rows if row["category_id"] in dataset.category_ids)
+            tasks.setdefault(task, []).extend({"image_id": index, **row} for row in known)
+    return tasks
+
+
+def _log_classes(per_class: Mapping[str, Mapping[str, float]]) -> None:
+    lines = []
+    for name in dict.fromkeys(name for by_class in per_class.values() for name in by_class):
+        scores = [
+            f"{task} {values[name]:.4f}" for task, values in per_class.items() if name in values
+        ]
+        lines.append(f"{name}: {'  '.join(scores)}")
+    if lines:
+        logger.info("By class:%s", bullets(lines, _CLASSES_LOGGED))
 
 
 def _note_crowded_images(dataset: Any, limit: int) -> None:
