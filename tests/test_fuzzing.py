@@ -23,6 +23,7 @@ from detlib.checkpoint import DetectronCheckpointer
 from detlib.config import default_config, resolve
 from detlib.config.weights import read_weights
 from detlib.data import COCODataset, PascalVOCDataset
+from detlib.data.from_config import open_datasets
 from detlib.data.record import identity_of
 from detlib.errors import DetlibError
 from detlib.evaluation import evaluate
@@ -31,6 +32,8 @@ from detlib.modeling import build_detection_model
 from detlib.solver import make_lr_scheduler, make_optimizer
 from detlib.structures import pack_targets
 from detlib.utils.nested import to_plain
+
+from every_format import WRITERS
 
 ROUNDS = int(os.environ.get("DETLIB_FUZZ_ROUNDS", 100))
 ODD_VALUES = [
@@ -89,6 +92,45 @@ def use(dataset):
     for index in range(len(dataset)):
         pack_targets([dataset[index][1]])
     evaluate(default_config(), dataset, {0: {"bbox": [], "segm": [], "keypoints": []}})
+
+
+@pytest.mark.parametrize(
+    ("kind", "file"),
+    [
+        ("yolo", "data.yaml"),
+        ("yolo", "labels/b.txt"),
+        ("labelme", "b.json"),
+        ("lvis", "_annotations.coco.json"),
+        ("masks", "masks/b.png"),
+    ],
+)
+def test_folders(kind, file):
+    WRITERS[kind]("set")
+    path = Path("set", file)
+    clean = path.read_bytes()
+
+    def edited(rng):
+        if path.suffix == ".json":
+            contents = json.loads(clean)
+            for shape in contents.get("shapes", ()):
+                kinds = ["polygon"] * 5 + ["circle", "rectangle", "mask"]
+                shape |= {"shape_type": rng.choice(kinds), "group_id": 1, "mask": "AAAA"}
+            return json.dumps(with_odd_values(contents, rng)).encode()
+        if path.suffix == ".yaml":
+            contents = yaml.safe_load(clean) | {"path": ".", "val": ["images"], "nc": 2}
+            contents |= rng.choice([{}, {"kpt_shape": [4, 2], "flip_idx": [1, 0, 2, 3]}])
+            return yaml.safe_dump(with_odd_values(contents, rng)).encode()
+        if path.suffix == ".txt":
+            rows = with_odd_values([line.split() for line in clean.decode().splitlines()], rng)
+            lines = (" ".join(map(str, x)) if isinstance(x, list) else str(x) for x in rows)
+            return "\n".join(lines).encode()
+        return clean
+
+    def attempt(rng):
+        path.write_bytes(with_odd_bytes(edited(rng) or b" ", rng))
+        use(open_datasets(engine.load_config(None, ["DATASETS.TRAIN", "set"]), True)[0])
+
+    fuzz(attempt, ROUNDS // 2)
 
 
 def test_coco():

@@ -16,7 +16,6 @@ from helpers import read_json
     ],
     ids=" ".join,
 )
-@pytest.mark.slow
 def test_each_part_runs_and_reports(names, capsys):
     status = main([*names, "--small", "--time-scale", "4"])
     parts = read_json("gpu_check.json")["parts"]

@@ -63,11 +63,12 @@ class _CompiledCall:
             if not x.requires_grad:
                 torch._dynamo.maybe_mark_dynamic(blocks, [0, 2, 4])
                 return self._on_blocks(blocks)
-        for tensor in tensors_in(inputs):
+        # The compiler takes the tensors in a subclass of list, such as a `Pyramid`, for constants.
+        plain = [list(x) if isinstance(x, list) else x for x in inputs]
+        for tensor in tensors_in(plain):
             if tensor.dim() == 4:
                 torch._dynamo.maybe_mark_dynamic(tensor, [0, 2, 3])
-        # The compiler takes the tensors in a subclass of list, such as a `Pyramid`, for constants.
-        return self._on_anything(*(list(x) if isinstance(x, list) else x for x in inputs))
+        return self._on_anything(*plain)
 
 
 def _is_compiled(module: nn.Module) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from detlib.evaluation.mistakes import Curve
 from detlib.visualization.markup import tag
 
-MOST_CLASSES = 40  # A matrix of more cannot be read.
+MOST_CLASSES = 25  # A matrix of more cannot be read.
 
 _LEFT, _TOP, _WIDTH, _HEIGHT = 44, 30, 600, 260
 _LINES = (("precision", "#0072b2"), ("recall", "#d55e00"), ("F1", "#000"))

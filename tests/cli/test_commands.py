@@ -1,7 +1,11 @@
+import json
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from helpers import read_json, run, run_tool, tiny_arguments
 
@@ -93,3 +97,20 @@ def test_the_demo_learns_its_shapes(tmp_path):
     metrics = read_json(tmp_path / "out" / "inference" / "val" / "metrics.json")
     assert min(metrics["bbox"]["AP50"], metrics["segm"]["AP50"]) >= 0.8
     assert len(list((tmp_path / "out" / "pictures").glob("*.png"))) == 8
+
+    mosaic, objects = Image.new("RGB", (1280, 1280)), []
+    contents = read_json("out/data/train.json")
+    squares = [row for row in contents["images"] if row["width"] == row["height"]][:100]
+    for number, image in enumerate(squares):
+        corner = (number % 10 * 128, number // 10 * 128)
+        mosaic.paste(Image.open(f"out/data/train/{image['file_name']}"), corner)
+        for row in contents["annotations"]:
+            if row["image_id"] == image["id"]:
+                outline = (np.reshape(row["segmentation"], (-1, 2)) + corner).ravel().tolist()
+                objects.append(row | {"image_id": 1, "bbox": None, "segmentation": [outline]})
+    mosaic.save("mosaic.png")
+    contents |= {"images": [{"id": 1, "file_name": "mosaic.png"}], "annotations": objects}
+    Path("mosaic.json").write_text(json.dumps(contents))
+    assert run("test", "--ckpt", "out", "--tile", 128, "DATASETS.TEST", "mosaic.json") == 0
+    tiled = read_json("out/inference/mosaic/metrics.json")
+    assert min(tiled["bbox"]["AP50"], tiled["segm"]["AP50"]) >= 0.95

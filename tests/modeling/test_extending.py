@@ -159,7 +159,11 @@ def test_an_own_catalog_and_dataset_class(cfg):
         "DATASETS.TRAIN": "squares",
         "DATASETS.TEST": "squares",
     }
-    scores = engine.train(changed(cfg, values | {"SOLVER.MAX_ITER": 160, "SOLVER.BASE_LR": 0.02}))
+    scores = engine.train(
+        changed(
+            cfg, values | {"SOLVER.MAX_ITER": 200, "SOLVER.BASE_LR": 0.02, "SOLVER.DECAY": "cosine"}
+        )
+    )
     assert min(scores["squares"][task]["AP50"] for task in ("bbox", "segm")) > 0.5
     assert saved(cfg.OUTPUT_DIR)["classes"] == ["square"]
 
