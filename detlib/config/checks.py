@@ -37,7 +37,8 @@ _RANGES: list[tuple[str, Callable[[Any], bool], str]] = [
     ),
     (
         "*IOU_THRESHOLD* *.OVERLAP_THRESH *.POSITIVE_FRACTION *_FLIP_PROB_TRAIN *.SCORE_THRESH "
-        "*.POSTPROCESS_MASKS_THRESHOLD SOLVER.WARMUP_FACTOR *.INFERENCE_TH *.LOSS_ALPHA",
+        "*.POSTPROCESS_MASKS_THRESHOLD SOLVER.WARMUP_FACTOR *.INFERENCE_TH *.LOSS_ALPHA "
+        "INPUT.COPY_PASTE",
         lambda value: 0 <= value <= 1,
         "from 0 to 1",
     ),

@@ -50,6 +50,7 @@ _C.INPUT.SATURATION = 0.0
 _C.INPUT.HUE = 0.0
 _C.INPUT.HORIZONTAL_FLIP_PROB_TRAIN = 0.5
 _C.INPUT.VERTICAL_FLIP_PROB_TRAIN = 0.0
+_C.INPUT.COPY_PASTE = 0.0  # detlib: the chance that an image gets up to three of another's objects
 _C.INPUT.ZOOM_TRAIN = (1.0, 1.0)  # detlib: a random scale in this range; above 1 it crops
 
 # An entry is a catalog name, a dataset's folder or file, or annotations.json::image_folder.

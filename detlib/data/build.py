@@ -102,7 +102,9 @@ def training_loader(
                 yield BatchPlan(batch[start : start + step], seeds, at_least)
 
     multiple = cfg.DATALOADER.SIZE_DIVISIBILITY
-    maker = BatchMaker(dataset, transform, multiple, packed, True, bucketed, augment)
+    maker = BatchMaker(
+        dataset, transform, multiple, packed, True, bucketed, augment, cfg.INPUT.COPY_PASTE
+    )
     return _loader(cfg, maker, plans, max(0, end - start_iter) * passes)
 
 

@@ -1,5 +1,6 @@
 """Running batch plans in worker processes."""
 
+import random
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from detlib.data.augmentation import Augmentation, augment, keeping_random_state, seed_everything
+from detlib.data.copy_paste import copy_paste
 from detlib.data.sampling import BatchPlan
 from detlib.data.transforms import Transform
 from detlib.data.workers import for_sending, started
@@ -35,6 +37,7 @@ class BatchMaker(torch.utils.data.Dataset[Any]):
     with_targets: bool = True
     bucketed: bool = False
     augmentation: Augmentation = None
+    paste_chance: float = 0.0
 
     def __getitem__(self, plan: BatchPlan) -> Any:
         try:
@@ -51,6 +54,13 @@ class BatchMaker(torch.utils.data.Dataset[Any]):
             return error  # Raised here, it would reach the user wrapped in a traceback.
 
     def _sample(self, index: int, seed: int) -> tuple[Any, Any]:
+        sample, rng = self._transformed(index, seed), random.Random(seed + 2)
+        if rng.random() < self.paste_chance and sample[1].has_field("masks"):
+            donor = self._transformed(rng.randrange(len(self.dataset)), rng.getrandbits(62))
+            return copy_paste(sample, donor, rng)
+        return sample
+
+    def _transformed(self, index: int, seed: int) -> tuple[Any, Any]:
         seed_everything(seed)
         image, target = augment(self.augmentation, *self.dataset[index][:2])
         return self.transform(image, target, seed)

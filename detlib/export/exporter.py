@@ -101,6 +101,8 @@ def _check(form: _Form, cfg: Config, weights: WeightsFile) -> None:
         raise DetlibError(
             "Test-time augmentation cannot be exported. Set TEST.BBOX_AUG.ENABLED False."
         )
+    if cfg.TEST.TILE:
+        raise DetlibError("Tiling cannot be exported. Set TEST.TILE 0, and cut the tiles yourself.")
     target = output / "1" / "model.pt" if format == "triton" else output
     if target.is_dir() or (format == "triton" and output.is_file()):
         kind = "a folder" if format == "triton" else "a file"

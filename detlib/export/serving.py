@@ -13,7 +13,7 @@ from detlib import ops
 from detlib.config import Config, conventions_of
 from detlib.data.resizing import resized_sides
 from detlib.modeling import Detector
-from detlib.modeling.backbone.resnet import Bottleneck, Folded, Stem
+from detlib.modeling.backbone.resnet import Block, Folded, Stem
 from detlib.modeling.layers import FrozenBatchNorm2d
 from detlib.structures import Detections, Images
 
@@ -159,7 +159,7 @@ def folded_copy(model: Detector, dtype: torch.dtype) -> Detector:
     """A copy in `dtype`, whose frozen norms were folded in once, from float32."""
     model = copy.deepcopy(model)
     for block in list(model.modules()):
-        if isinstance(block, Stem | Bottleneck) and block.fused:
+        if isinstance(block, Stem | Block) and block.fused:
             _fold_pairs(block)
             if getattr(block, "downsample", None) is not None:
                 _fold_pairs(block.get_submodule("downsample"))

@@ -22,6 +22,7 @@ _DEPTHS = {
     "R-101": (3, 4, 23, 3),
     "R-152": (3, 8, 36, 3),
 }
+_BASIC_DEPTHS = {"R-18": (2, 2, 2, 2), "R-34": (3, 4, 6, 3)}
 
 
 class LastStageBackbone(nn.Module):
@@ -77,6 +78,15 @@ def _build_resnet(blocks: Sequence[int], ending: str, cfg: Config) -> nn.Module:
 for _name, _blocks in _DEPTHS.items():
     for _ending in ("C4", "C5", "FPN", "FPN-RETINANET"):
         BACKBONES.register(f"{_name}-{_ending}", functools.partial(_build_resnet, _blocks, _ending))
+
+
+def _build_basic(blocks: Sequence[int], from_p3: bool, cfg: Config) -> nn.Module:
+    return PyramidBackbone(cfg, ResNet(cfg, blocks, basic=True), from_p3)
+
+
+for _name, _blocks in _BASIC_DEPTHS.items():
+    BACKBONES.register(f"{_name}-FPN", functools.partial(_build_basic, _blocks, False))
+    BACKBONES.register(f"{_name}-FPN-RETINANET", functools.partial(_build_basic, _blocks, True))
 
 
 def build_backbone(cfg: Config, from_p3: bool = False) -> Any:

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from detlib import ops
 from detlib.config import Config
+from detlib.errors import DetlibError
 from detlib.modeling.backbone.deformable import DFConv2d
 from detlib.modeling.fusion import Fusing, is_untouched
 from detlib.modeling.layers import Conv2d, FrozenBatchNorm2d, initialise
@@ -58,7 +59,62 @@ class Stem(Fusing):
             return ops.max_pool(F.relu(self.bn1(self.conv1(x))))
 
 
-class Bottleneck(Fusing):
+class Block(Fusing):
+    """What both kinds of residual block do with their shortcut and their last convolution."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int, norm: MakeNorm) -> None:
+        super().__init__()
+        self.downsample: Any = None
+        if inputs != outputs or stride != 1:
+            self.downsample = nn.Sequential(_conv(inputs, outputs, 1, stride), norm(outputs))
+
+    def all_fold(self, *pairs: tuple[nn.Module, nn.Module]) -> bool:
+        """Whether the shortcut's norm, and each of these, folds into its convolution."""
+        shortcut = self.downsample
+        if shortcut is not None:
+            if not (is_untouched(shortcut, nn.Sequential) and _folds(shortcut[0], shortcut[-1])):
+                return False
+        return all(_folds(conv, norm) for conv, norm in pairs)
+
+    def with_shortcut(self, x: Tensor, bias: Tensor | None) -> tuple[Tensor | None, Tensor]:
+        """The last convolution's bias, and the residual that it adds."""
+        if self.downsample is not None:
+            # cuDNN would take a pass of its own for the shortcut's bias, so that one adds it.
+            weight, shift = self.downsample[0].folded(self.downsample[1].statistics(), x.dtype)
+            x = self.downsample[0](x, weight)
+            if bias is not None and shift is not None:
+                bias = bias + shift
+        return bias, x
+
+
+class BasicBlock(Block):
+    """The two 3 x 3 convolutions of ResNet-18 and ResNet-34."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int, norm: MakeNorm) -> None:
+        super().__init__(inputs, outputs, stride, norm)
+        self.conv1 = _conv(inputs, outputs, 3, stride)
+        self.bn1: Any = norm(outputs)
+        self.conv2 = _conv(outputs, outputs, 3, 1)
+        self.bn2: Any = norm(outputs)
+
+    def can_fuse(self) -> bool:
+        return self.all_fold((self.conv1, self.bn1), (self.conv2, self.bn2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.fused:
+            weight, bias = self.conv1.folded(self.bn1.statistics(), x.dtype)
+            y = self.conv1(x, weight, bias, relu=True)
+            weight, bias = self.conv2.folded(self.bn2.statistics(), x.dtype)
+            bias, shortcut = self.with_shortcut(x, bias)
+            return self.conv2(y, weight, bias, shortcut, relu=True)
+        else:
+            y = F.relu(self.bn1(self.conv1(x)))
+            if self.downsample is not None:
+                x = self.downsample(x)
+            return F.relu(self.bn2(self.conv2(y)) + x)
+
+
+class Bottleneck(Block):
     def __init__(
         self,
         channels: tuple[int, int, int],
@@ -71,11 +127,8 @@ class Bottleneck(Fusing):
         deformable: dict[str, Any] | None = None,
     ) -> None:
         """`channels`: in, within and out. `deformable`: `DFConv2d`'s options for the 3 x 3."""
-        super().__init__()
         inputs, width, outputs = channels
-        self.downsample: Any = None
-        if inputs != outputs or stride != 1:
-            self.downsample = nn.Sequential(_conv(inputs, outputs, 1, stride), norm(outputs))
+        super().__init__(inputs, outputs, stride, norm)
         first, second = (stride, 1) if stride_in_1x1 else (1, stride)
         self.conv1 = _conv(inputs, width, 1, first)
         self.bn1: Any = norm(width)
@@ -89,12 +142,7 @@ class Bottleneck(Fusing):
         self.bn3: Any = norm(outputs)
 
     def can_fuse(self) -> bool:
-        shortcut = self.downsample
-        if shortcut is not None:
-            if not (is_untouched(shortcut, nn.Sequential) and _folds(shortcut[0], shortcut[-1])):
-                return False
-        pairs = (self.conv1, self.bn1), (self.conv2, self.bn2), (self.conv3, self.bn3)
-        return all(_folds(conv, norm) for conv, norm in pairs)
+        return self.all_fold((self.conv1, self.bn1), (self.conv2, self.bn2), (self.conv3, self.bn3))
 
     def forward(self, x: Tensor) -> Tensor:
         if self.fused:
@@ -118,14 +166,8 @@ class Bottleneck(Fusing):
         y = self.conv1(x, weight, bias, relu=True)
         weight, bias = self.conv2.folded(self.bn2.statistics(), x.dtype)
         y = self.conv2(y, weight, bias, relu=True)
-        shift: Tensor | None = None
-        if self.downsample is not None:
-            # cuDNN would take a pass of its own for the shortcut's bias, so conv3 adds it.
-            weight, shift = self.downsample[0].folded(self.downsample[1].statistics(), x.dtype)
-            shortcut = self.downsample[0](shortcut, weight)
         weight, bias = self.conv3.folded(self.bn3.statistics(), x.dtype)
-        if bias is not None and shift is not None:
-            bias = bias + shift
+        bias, shortcut = self.with_shortcut(shortcut, bias)
         return y, weight, bias, shortcut
 
 
@@ -183,6 +225,16 @@ def build_stage(
     return layers
 
 
+def _basic_stage(cfg: Config, stage: int, blocks: int, inputs: int, trained_norm: bool) -> Stage:
+    resnets = cfg.MODEL.RESNETS
+    if resnets.NUM_GROUPS > 1 or resnets.STAGE_WITH_DCN[stage]:
+        raise DetlibError("R-18 and R-34 have neither groups nor deformable convolutions.")
+    norm = _norm_maker(cfg, resnets.TRANS_FUNC, trained_norm)
+    outputs = resnets.WIDTH_PER_GROUP * 2**stage
+    first = BasicBlock(inputs, outputs, 2 if stage else 1, norm)
+    return Stage(first, *(BasicBlock(outputs, outputs, 1, norm) for _ in range(blocks - 1)))
+
+
 def _norm_maker(cfg: Config, upstream_name: str, trained: bool) -> MakeNorm:
     """Upstream chooses group norm through the name of the stem's or the block's class."""
     if upstream_name.endswith("WithGN"):
@@ -191,16 +243,18 @@ def _norm_maker(cfg: Config, upstream_name: str, trained: bool) -> MakeNorm:
 
 
 class ResNet(nn.ModuleDict):
-    """A stem and stages of `blocks` bottlenecks; returns every stage's output."""
+    """A stem and stages of `blocks`, bottlenecks unless `basic`; returns each stage's map."""
 
-    def __init__(self, cfg: Config, blocks: Sequence[int]) -> None:
+    def __init__(self, cfg: Config, blocks: Sequence[int], basic: bool = False) -> None:
         resnets, frozen = cfg.MODEL.RESNETS, cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT
         stem = Stem(resnets.STEM_OUT_CHANNELS, _norm_maker(cfg, resnets.STEM_FUNC, frozen == 0))
         super().__init__({"stem": stem})
-        self.stage_channels = [resnets.RES2_OUT_CHANNELS * 2**stage for stage in range(len(blocks))]
+        first = resnets.WIDTH_PER_GROUP if basic else resnets.RES2_OUT_CHANNELS
+        build: Any = _basic_stage if basic else build_stage
+        self.stage_channels = [first * 2**stage for stage in range(len(blocks))]
         inputs = [resnets.STEM_OUT_CHANNELS, *self.stage_channels]
         for stage, count in enumerate(blocks):
-            self[f"layer{stage + 1}"] = build_stage(
+            self[f"layer{stage + 1}"] = build(
                 cfg, stage, count, inputs[stage], trained_norm=stage + 1 >= frozen
             )
         for part in list(self.values())[:frozen]:
