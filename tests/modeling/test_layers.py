@@ -4,9 +4,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchvision
 from torch import nn
 
 from detlib import Predictor, engine
+from detlib.checkpoint import load_weights
+from detlib.config import load_config
+from detlib.config.weights import read_weights
 from detlib.errors import DetlibError
 from detlib.modeling import Conv2d, FrozenBatchNorm2d, build_detection_model
 from detlib.modeling.backbone.fpn import FPN
@@ -152,3 +156,16 @@ def test_a_vit_checkpoint_that_does_not_name_its_pyramid_has_an_fpn(cfg):
 def test_a_timm_model_that_cannot_serve_says_so(cfg, name):
     with pytest.raises(DetlibError, match=name):
         build_detection_model(changed(cfg, {"MODEL.BACKBONE.CONV_BODY": f"timm/{name}"}))
+
+
+@pytest.mark.parametrize("depth", [18, 34])
+def test_the_shallow_resnets_are_torchvisions(depth):
+    theirs = getattr(torchvision.models, f"resnet{depth}")()
+    theirs(torch.randn(2, 3, 32, 32))  # This moves the statistics of its norms.
+    torch.save(theirs.eval().state_dict(), "body.pth")
+    values = ["MODEL.BACKBONE.CONV_BODY", f"R-{depth}-FPN", "MODEL.WEIGHT", "body.pth"]
+    model = build_detection_model(load_config("finetune_cpu.yaml", values))
+    load_weights(model, read_weights("body.pth"), complete=False)
+    x = torch.randn(1, 3, 64, 96)
+    expected = torch.nn.Sequential(*list(theirs.children())[:-2])(x)
+    torch.testing.assert_close(model.backbone.body(x)[-1], expected, atol=1e-3, rtol=1e-4)

@@ -68,6 +68,7 @@ FAMILIES = {
         "MODEL.PANOPTIC.CONV_DIM": 8,
         "MODEL.GROUP_NORM.NUM_GROUPS": 2,
     },
+    "basic_blocks": {"MODEL.BACKBONE.CONV_BODY": "R-18-FPN", "MODEL.ROI_MASK_HEAD.LOSS_WEIGHT": 2},
     "keypoints": _KEYPOINTS | {"MODEL.MASK_ON": False},
     "masks_and_keypoints": _KEYPOINTS,
     "rpn": {"MODEL.MASK_ON": False, "MODEL.RPN_ONLY": True},
