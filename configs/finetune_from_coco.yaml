@@ -2,6 +2,8 @@
 _BASE_: finetune.yaml
 MODEL:
   WEIGHT: zoo://torchvision/maskrcnn_resnet50_fpn_v2
+  ROI_MASK_HEAD:
+    LOSS_WEIGHT: 1  # The weights were trained with this.
 SOLVER:
   BASE_LR: 0.0001
   EPOCHS: 12

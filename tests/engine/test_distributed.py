@@ -114,14 +114,14 @@ def test_results_are_on_disk_before_scoring_which_may_outlast_the_collectives_ti
 import datetime, os, time
 import torch.distributed as dist
 from detlib import distributed, engine
-from detlib.evaluation import report
+from detlib.evaluation import scoring
 
-def slow_scores(*arguments, real=report.coco_scores):
+def slow_scores(*arguments, real=scoring.coco_scores):
     assert os.path.exists("two/model_final.pth") and os.path.exists("two/inference/train/segm.json")
     time.sleep(3)
     return real(*arguments)
 
-report.coco_scores = slow_scores
+scoring.coco_scores = slow_scores
 dist.init_process_group("gloo")
 distributed.synchronize()
 dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=5))
