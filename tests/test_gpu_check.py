@@ -10,9 +10,9 @@ from helpers import read_json
 @pytest.mark.parametrize(
     "names",
     [
-        ["tests", "stock", "latency", "kernels", "memory"],
-        ["strategies", "penn_fudan"],
-        ["families", "benchmark"],
+        ["stock", "latency", "kernels"],
+        pytest.param(["tests", "memory", "strategies", "penn_fudan"], marks=pytest.mark.slow),
+        pytest.param(["families", "benchmark"], marks=pytest.mark.slow),
     ],
     ids=" ".join,
 )

@@ -159,7 +159,7 @@ _C.MODEL.ROI_BOX_HEAD.NUM_STACKED_CONVS = 4
 # The stages of the CascadeBoxHead after its first, which follows ROI_HEADS.
 _C.MODEL.CASCADE = Config()
 _C.MODEL.CASCADE.IOU_THRESHOLDS = (0.6, 0.7)  # detlib
-_C.MODEL.CASCADE.BBOX_REG_WEIGHTS = ((20.0, 20.0, 10.0, 10.0), (30.0, 30.0, 15.0, 15.0))  # detlib
+_C.MODEL.CASCADE.BBOX_REG_WEIGHTS = ([20.0, 20.0, 10.0, 10.0], [30.0, 30.0, 15.0, 15.0])  # detlib
 
 _C.MODEL.ROI_MASK_HEAD = _roi_head("ResNet50Conv5ROIFeatureExtractor", "MaskRCNNC4Predictor")
 _C.MODEL.ROI_MASK_HEAD.NAME = "MaskHead"  # detlib: a registered instance head

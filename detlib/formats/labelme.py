@@ -55,7 +55,10 @@ def read_labelme(folder: Path, images: Path | None = None) -> Annotations:
     rows: dict[Path, dict[str, Any]] = {}
     objects, problems, passed_over = [], [], Counter[str]()
     for path in files:
-        if path.suffix.lower() != ".json" or not looks_like(path, "LabelMe"):
+        # A file with an image's name holds its labels, even if it is too damaged to look like it.
+        if path.suffix.lower() != ".json":
+            continue
+        if not pairing.has_name_of(path) and not looks_like(path, "LabelMe"):
             continue
         try:
             file = msgspec.convert(json.loads(read_bytes(path)), _File, strict=False)
@@ -104,6 +107,9 @@ class _Pairing:
         self._by_place = {lookup_key(picture): picture for picture in pictures}
         counts = Counter(picture.stem.casefold() for picture in pictures)
         self._by_stem = {x.stem.casefold(): x for x in pictures if counts[x.stem.casefold()] == 1}
+
+    def has_name_of(self, file: Path) -> bool:
+        return lookup_key(file) in self._by_place or file.stem.casefold() in self._by_stem
 
     def picture_of(self, file: Path, stated: str) -> Path:
         named = file.parent.joinpath(*PureWindowsPath(stated).parts)

@@ -42,7 +42,10 @@ def find_class_list(folders: Iterable[Path]) -> Path | None:
 
 def read_class_list(path: Path) -> list[str]:
     """A name on each line."""
-    return [class_name(line) for line in read_lines(path) if line]
+    names = [class_name(line) for line in read_lines(path) if line]
+    if not names:
+        raise DetlibError(f"{path} is empty. It needs a class name on each line.")
+    return names
 
 
 def lookup_key(path: Path) -> str:

@@ -127,7 +127,10 @@ def _posix(entry: str) -> str:
 
 
 def _names_classes(path: Path) -> bool:
-    return path.is_file() and any(x.startswith(("names:", "nc:")) for x in read_lines(path))
+    if not path.is_file():
+        return False
+    is_usual = path.stem.lower() == "data"
+    return is_usual or any(line.startswith(("names:", "nc:")) for line in read_lines(path))
 
 
 def _read(path: Path) -> _File:

@@ -11,6 +11,7 @@ import torch
 
 from detlib.errors import DetlibError
 from detlib.pretrained.caffe2 import load_caffe2
+from detlib.pretrained.early_torch import load_early_torch
 
 
 def load_contents(path: Path) -> tuple[Any, str]:
@@ -26,6 +27,8 @@ def load_contents(path: Path) -> tuple[Any, str]:
                 return safetensors.torch.load(file.read()), identity
             if path.suffix.lower() == ".pkl":
                 return load_caffe2(file), identity
+            if not _is_zip(file):
+                return load_early_torch(file), identity
             return torch.load(file, "cpu", weights_only=True, mmap=False), identity
         except Exception as error:  # A damaged file fails in any number of ways.
             if isinstance(error, pickle.UnpicklingError) and "global" in str(error).lower():
@@ -42,10 +45,16 @@ def identity_of(path: Path) -> str:
         return _identity(file, verify=False)
 
 
+def _is_zip(file: IO[bytes]) -> bool:
+    start = file.read(4)
+    file.seek(0)
+    return start == b"PK\x03\x04"
+
+
 def _identity(file: IO[bytes], verify: bool) -> str:
     """torch writes a checksum for each tensor into its zip file, and never reads one."""
     digest = hashlib.sha256()
-    if file.read(4) == b"PK\x03\x04":
+    if _is_zip(file):
         with zipfile.ZipFile(file) as archive:
             members = archive.infolist()
             if any(member.CRC for member in members):  # Writing them can be turned off.

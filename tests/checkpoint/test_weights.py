@@ -103,6 +103,17 @@ def test_upstreams_prefix_and_old_format(cfg, checkpoint):
     torch.save(wrapped, "old.pth", _use_new_zipfile_serialization=False)
     torch.testing.assert_close(read_weights("old.pth").tensors, tensors)
 
+    whole = torch.arange(12).view(3, 4)
+    views = {"part": whole[1:].T, "half": torch.nn.Parameter(whole.half()), "none": torch.zeros(0)}
+    torch.save(views, "old.pth", _use_new_zipfile_serialization=False)
+    assert_identical(read_weights("old.pth").tensors, views)
+    Path("old.pth").write_bytes(Path("old.pth").read_bytes()[:-1])
+    with pytest.raises(DetlibError, match="damaged"):
+        read_weights("old.pth")
+    torch.save(views | {"x": argparse.Namespace()}, "old.pth", _use_new_zipfile_serialization=False)
+    with pytest.raises(DetlibError, match="could run code"):
+        read_weights("old.pth")
+
 
 def test_without_data_the_classes_come_from_the_checkpoint(cfg, checkpoint):
     values = {"DATASETS.TRAIN": "gone.json", "DATASETS.TEST": (), "MODEL.WEIGHT": checkpoint}

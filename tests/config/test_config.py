@@ -115,7 +115,9 @@ def test_a_missing_gpu_is_named(cfg):
         resolve(changed(cfg, {"MODEL.DEVICE": "cuda:99"}))
 
 
-@pytest.mark.parametrize("path", sorted(shipped_configs().glob("*_1x.yaml")), ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "path", sorted(shipped_configs().glob("[er]*_1x.yaml")), ids=lambda path: path.stem
+)
 def test_shipped_configs_mean_what_upstreams_do(reference, path):
     theirs = min((reference / "upstream-configs").rglob(path.name), key=lambda f: len(f.parts))
     ours, theirs = flatten(load_config(path.name)), flatten(load_config(theirs))

@@ -56,7 +56,10 @@ def train(data, values, **options):
     )
 
 
-@pytest.mark.parametrize(("dtype", "launcher"), [("float32", "run"), ("half", "launch")])
+@pytest.mark.parametrize(
+    ("dtype", "launcher"),
+    [("float32", "run"), pytest.param("half", "launch", marks=pytest.mark.slow)],
+)
 def test_two_ranks_equal_one_process_accumulating(shapes, tmp_path, dtype, launcher):
     """Most images have no objects, so in many steps one rank has no positive sample."""
     data = edited(shapes, tmp_path, lambda d: d.update(annotations=d["annotations"][:12]))
@@ -78,7 +81,7 @@ def test_two_ranks_equal_one_process_accumulating(shapes, tmp_path, dtype, launc
     assert ours["bbox"] == pytest.approx(scores["edited"]["bbox"], abs=1e-3)
 
 
-@pytest.mark.parametrize("images", [1, 11])
+@pytest.mark.parametrize("images", [pytest.param(1, marks=pytest.mark.slow), 11])
 def test_each_image_is_scored_once(shapes, checkpoint, tmp_path, images):
     def edit(data):
         data["images"] = data["images"][:images]

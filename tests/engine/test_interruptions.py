@@ -15,7 +15,7 @@ import torch
 
 from detlib import engine
 from detlib.cli import main
-from detlib.engine import tester
+from detlib.engine import detecting
 from detlib.engine.step import TrainStep
 from detlib.errors import DetlibError, Interrupted
 
@@ -68,6 +68,7 @@ def wait_for(process, folder, iteration):
         time.sleep(0.002)
 
 
+@pytest.mark.slow
 def test_twenty_kills_end_in_the_weights_of_an_unbroken_run(shapes, start):
     values = {"SOLVER.MAX_ITER": 60, "SOLVER.LOG_PERIOD": 1, "SOLVER.CHECKPOINT_PERIOD": 2}
     values |= {"SOLVER.KEEP_CHECKPOINTS": 1, "SOLVER.TEST_PERIOD": 25, "DTYPE": "float16"}
@@ -110,8 +111,8 @@ def test_a_signal_does_not_wait_for_validation(cfg, monkeypatch):
         os.kill(os.getpid(), signal.SIGTERM)
         return loader(*arguments, **options)
 
-    loader = tester.inference_loader
-    monkeypatch.setattr(tester, "inference_loader", signalling)
+    loader = detecting.inference_loader
+    monkeypatch.setattr(detecting, "inference_loader", signalling)
     with pytest.raises(Interrupted, match="iteration 2"):
         train(cfg, {"SOLVER.TEST_PERIOD": 2})
     assert [path.name for path in Path(cfg.OUTPUT_DIR).glob("*.pth")] == ["model_0000002.pth"]

@@ -3,12 +3,12 @@ import io
 
 import pytest
 import torch
-from detlib.engine.encoding import encode_all
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from detlib.config import default_config
 from detlib.data import COCODataset
+from detlib.engine.detecting import encode_all
 from detlib.errors import DetlibError
 from detlib.evaluation import check_expected_results, evaluate, image_results
 from detlib.structures import BoxList

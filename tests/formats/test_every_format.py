@@ -122,6 +122,7 @@ def test_yolo_keypoints_and_which_of_them_swap():
         ("data.yaml", "train: images\nnc: 3\nnames: [a, b]", "nc: 3, but names 2"),
         ("data.yaml", "train: gone\nnames: [a, b]", "names gone, which is not there"),
         ("data.yaml", "train: images\nnames: [a, b", "as a YOLO dataset"),
+        ("data.yaml", "", "as a YOLO dataset"),
     ],
 )
 def test_a_fault_in_a_yolo_dataset_is_named(file, text, message):
@@ -155,6 +156,9 @@ def test_each_kind_of_labelme_shape():
     assert areas[1] == pytest.approx(25 * np.pi, abs=3)
     assert opened("set")[1].classes == tuple(CLASSES)
 
+    put("set/empty.json", "")
+    with pytest.raises(DetlibError, match="empty.json: Expecting value"):
+        opened("set")
     shutil.move("set/b.jpg", "b.jpg")
     with pytest.raises(DetlibError, match="b.json: its image b.jpg is missing"):
         opened("set")

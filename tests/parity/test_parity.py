@@ -190,7 +190,7 @@ def test_ap_through_the_command(reference, name, tmp_path):
 
 @pytest.mark.parametrize("name", CASES)
 def test_exports_and_ap_with_pillows_resize(reference, name, tmp_path, monkeypatch):
-    def resize(pixels, shape):
+    def resize(pixels, shape, antialias):
         image = Image.fromarray(pixels.permute(1, 2, 0).numpy())
         return to_tensor(image.resize(shape[::-1], Image.BILINEAR))
 

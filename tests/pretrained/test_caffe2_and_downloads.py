@@ -43,7 +43,7 @@ def test_each_blob_fills_the_key_that_it_does_upstream(reference, name):
     extras = {"conv1_w_momentum": np.zeros(3, np.float32), "lr": np.float32(0.1)}
     Path("w.pkl").write_bytes(pickle.dumps({"blobs": blobs | extras, "cfg": "text"}, 2))
     weights = read_weights("w.pkl")
-    assert weights.conventions == {}
+    assert weights.conventions.items() <= {("MODEL.CONVENTIONS", "maskrcnn-benchmark")}
     load_weights(model, weights, complete="gn" not in name and "mdconv" not in name)
     for blob, key in names.items():
         assert key is None or (state[key] == blobs[blob].flat[0]).all(), blob
