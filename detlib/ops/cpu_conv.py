@@ -17,6 +17,13 @@ def can_run(x: Tensor) -> bool:
     return x.dtype in onednn_dtypes() and x.numel() > 0 and not recasts
 
 
+def size_class(x: Tensor) -> int:
+    """oneDNN's best layout for a weight depends on the input's size. It converts any other layout
+    on each call, so a weight is packed once for each doubling of the area.
+    """
+    return (x.size(2) * x.size(3)).bit_length()
+
+
 def convolve(
     x: Tensor,
     weight: Tensor,
@@ -34,7 +41,7 @@ def convolve(
     geometry = [padding] * 2, [stride] * 2, [dilation] * 2, groups
     if hasattr(weight, "derived"):
         pack = functools.partial(torch.ops.mkldnn._reorder_convolution_weight, weight, *geometry)
-        weight = derived(weight, "packed", lambda: pack(list(x.shape)))
+        weight = derived(weight, f"packed {size_class(x)}", lambda: pack(list(x.shape)))
     fused, ending = torch.ops.mkldnn._convolution_pointwise, "relu" if relu else "none"
     if residual is None:
         return fused(x, weight, bias, *geometry, ending, [], None)

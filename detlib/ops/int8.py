@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 
+from detlib.ops.cpu_conv import size_class
 from detlib.utils.constants import derived
 
 
@@ -74,7 +75,7 @@ def convolve(
         packed = torch.ops.onednn.qconv_prepack(rounded, scales, *grid, *geometry, list(x.shape))
         return packed, scales, torch.zeros_like(scales, dtype=torch.int64)
 
-    inputs = integers, *grid, *derived(weight, "int8", pack)
+    inputs = integers, *grid, *derived(weight, f"int8 {size_class(x)}", pack)
     bias, ending = None if bias is None else bias.float(), "relu" if relu else "none"
     fused = torch.ops.onednn.qconv2d_pointwise
     if float_output and residual is None:
