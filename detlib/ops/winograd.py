@@ -15,13 +15,15 @@ from torch.nn import functional as F
 _POINTS = (0.0, 0.625, -0.625, 1.5, -1.5)  # With infinity, these round less than 0, 1 and 2 do.
 _TILES_AT_ONCE = 160  # So many tiles' values stay in the cache between the products.
 _FEWEST_CHANNELS, _FEWEST_CELLS = 128, 400  # Below these, the transforms cost what they save.
+_ROI_SHAPE = (14, 14)  # The mask and keypoint heads' maps are small, but come many at a time.
 
 
 def suits(x: Tensor, weight: Tensor, layout: tuple[int, ...]) -> bool:
     """It does not depend on the batch, so an image gets the same arithmetic in any."""
     if x.dtype != torch.float32 or layout != (1, 1, 1, 1) or weight.shape[2:] != (3, 3):
         return False
-    return min(weight.shape[:2]) >= _FEWEST_CHANNELS and x.size(2) * x.size(3) >= _FEWEST_CELLS
+    is_large = x.size(2) * x.size(3) >= _FEWEST_CELLS or x.shape[2:] == _ROI_SHAPE
+    return min(weight.shape[:2]) >= _FEWEST_CHANNELS and is_large
 
 
 @functools.cache
@@ -91,8 +93,10 @@ def _tiles(x: Tensor, border: int) -> Tensor:
     return cells.unfold(1, side, 4).unfold(2, side, 4).permute(4, 5, 0, 1, 2, 3)
 
 
-def _parts(tiles: Tensor) -> Iterator[tuple[slice, slice, int, slice]]:
-    step = max(1, _TILES_AT_ONCE // tiles.size(4))
-    for image in range(tiles.size(2)):
-        for row in range(0, tiles.size(3), step):
-            yield slice(None), slice(None), image, slice(row, row + step)
+def _parts(tiles: Tensor) -> Iterator[tuple[slice, ...]]:
+    """Some rows of tiles of one image, or several whole images if they are small."""
+    rows = max(1, _TILES_AT_ONCE // tiles.size(4))
+    images = max(1, rows // tiles.size(3))
+    for image in range(0, tiles.size(2), images):
+        for row in range(0, tiles.size(3), rows):
+            yield slice(None), slice(None), slice(image, image + images), slice(row, row + rows)
