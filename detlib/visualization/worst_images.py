@@ -57,7 +57,10 @@ def _figure(dataset: Any, index: int, matches: Matches, missed: Any) -> Element:
     for kind, (x, y, _, down), caption in marks[:_MOST_CAPTIONS]:
         if kind != "correct":
             left = max(0, min(x, width - 0.55 * letter * len(caption)))
-            line = min(max(letter, y + down if kind == "missed" else y), height) - letter / 4
+            line = (
+                min(max(letter, y + down + 1.2 * letter if kind == "missed" else y), height)
+                - letter / 4
+            )
             parts.append(tag("text", caption, class_=kind, x=f"{left:.1f}", y=f"{line:.1f}"))
     drawing = tag("svg", *parts, viewBox=f"0 0 {width} {height}", font_size=f"{letter:.1f}")
     summary = ", ".join(f"{count} {kind}" for kind, count in counts.items())
