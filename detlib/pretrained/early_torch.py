@@ -72,8 +72,8 @@ def load_early_torch(file: IO[bytes]) -> Any:
         raise ValueError("some storages are missing")
     for key in keys:
         storage = unpickler.storages[key]
-        count, data = int.from_bytes(file.read(8), "little"), file.read(storage.nbytes)
-        if count != len(storage) or len(data) != storage.nbytes:
+        count, data = file.read(8), file.read(storage.nbytes)
+        if count != len(storage).to_bytes(8, "little") or len(data) != storage.nbytes:
             raise EOFError
         if data:
             storage.copy_(torch.frombuffer(bytearray(data), dtype=storage.dtype))
