@@ -69,8 +69,7 @@ def _behind(target: BoxList, pasted: BoxList, covered: Tensor) -> BoxList | None
         return None
     before = _bitmaps(target[touched]).numpy()
     after = before & ~covered.numpy()
-    masks, result = masks_of(target), target[:]
-    outlines = [masks.edges[start:end].numpy() for start, end in masks.ranges.tolist()]
+    outlines, result = masks_of(target).outlines(), target[:]
     for row, whole, rest in zip(touched.tolist(), before, after, strict=True):
         if rest.sum() <= _LEAST_VISIBLE * whole.sum():  # This also spares an object with no mask.
             return None

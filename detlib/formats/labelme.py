@@ -55,9 +55,9 @@ def read_labelme(folder: Path, images: Path | None = None) -> Annotations:
     rows: dict[Path, dict[str, Any]] = {}
     objects, problems, passed_over = [], [], Counter[str]()
     for path in files:
-        # A file with an image's name holds its labels, even if it is too damaged to look like it.
         if path.suffix.lower() != ".json":
             continue
+        # A file with an image's name holds its labels, even if it is too damaged to look like it.
         if not pairing.has_name_of(path) and not looks_like(path, "LabelMe"):
             continue
         try:
@@ -109,7 +109,10 @@ class _Pairing:
         self._by_stem = {x.stem.casefold(): x for x in pictures if counts[x.stem.casefold()] == 1}
 
     def has_name_of(self, file: Path) -> bool:
-        return lookup_key(file) in self._by_place or file.stem.casefold() in self._by_stem
+        return self._namesake(file) is not None
+
+    def _namesake(self, file: Path) -> Path | None:
+        return self._by_place.get(lookup_key(file)) or self._by_stem.get(file.stem.casefold())
 
     def picture_of(self, file: Path, stated: str) -> Path:
         named = file.parent.joinpath(*PureWindowsPath(stated).parts)
@@ -117,9 +120,7 @@ class _Pairing:
         exists = _is_picture(named) and os.path.isfile(named)
         if exists and named.stem.casefold() == file.stem.casefold():
             return named
-        if picture := self._by_place.get(lookup_key(file)) or self._by_stem.get(
-            file.stem.casefold()
-        ):
+        if picture := self._namesake(file):
             return picture
         if exists:
             return named

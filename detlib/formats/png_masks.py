@@ -30,7 +30,7 @@ _ONE_CLASS = "object"
 
 
 def read_png_masks(images: Path, masks: Path, class_maps: Path | None = None) -> Annotations:
-    """In `class_maps`, a pixel holds the line of its class in the list of classes, from 0."""
+    """In `class_maps`, a pixel holds the number of its class in the list of classes, from 1."""
     mask_files = [x for x in pictures_in(masks) if x.suffix.lower() in SUFFIXES]
     if masks == images:
         mask_files = [x for x in mask_files if MASK_WORD.search(x.stem)]

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from detlib.pretrained.allowed_globals import allowed_global
+
 
 class _Described:
     """Stands in for NumPy's objects, which crash the process when their pickle is damaged."""
@@ -65,10 +67,7 @@ _LAYERS: list[tuple[str, Any]] = [
 
 class _ArraysOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        try:
-            return _ALLOWED[module.replace("numpy._core", "numpy.core"), name]
-        except KeyError:
-            raise pickle.UnpicklingError(f"Unsupported global: {module}.{name}") from None
+        return allowed_global(_ALLOWED, module.replace("numpy._core", "numpy.core"), name)
 
 
 def rename(blob: str) -> str:

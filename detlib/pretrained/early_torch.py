@@ -13,6 +13,8 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from detlib.pretrained.allowed_globals import allowed_global
+
 _MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 _STORAGES = {
     "Float": torch.float32, "Double": torch.float64, "Half": torch.float16,
@@ -45,10 +47,7 @@ class _TensorsOnly(pickle.Unpickler):
         self._bytes_left = os.fstat(file.fileno()).st_size
 
     def find_class(self, module: str, name: str) -> Any:
-        try:
-            return _ALLOWED[module, name]
-        except KeyError:
-            raise pickle.UnpicklingError(f"Unsupported global: {module}.{name}") from None
+        return allowed_global(_ALLOWED, module, name)
 
     def persistent_load(self, description: Any) -> Tensor:
         _, dtype, key, _, count, part = description

@@ -55,7 +55,7 @@ def cat_boxlist(bboxes: Sequence[BoxList]) -> BoxList:
 def _cat(parts: list[Any]) -> Any:
     first = parts[0]
     if isinstance(first, SegmentationMask):
-        outlines = [p.edges[start:end].numpy() for p in parts for start, end in p.ranges.tolist()]
+        outlines = [edges for part in parts for edges in part.outlines()]
         return SegmentationMask.from_outlines(outlines, first.size)
     if isinstance(first, Keypoints):
         joined = type(first)(torch.cat([part.keypoints for part in parts]), first.size, first.names)

@@ -40,6 +40,10 @@ class SegmentationMask:
         masks._fill(outlines)
         return masks
 
+    def outlines(self) -> list[Edges]:
+        """Each object's edges, as `from_outlines` takes them."""
+        return [self.edges[start:end].numpy() for start, end in self.ranges.tolist()]
+
     def resize(self, size: Sequence[int]) -> "SegmentationMask":
         ratios = [size[0] / self.size[0], size[1] / self.size[1]]
         return self._derive(self.edges * self.edges.new_tensor([*ratios, *ratios, 1]), size)

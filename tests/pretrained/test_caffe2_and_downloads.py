@@ -43,7 +43,10 @@ def test_each_blob_fills_the_key_that_it_does_upstream(reference, name):
     extras = {"conv1_w_momentum": np.zeros(3, np.float32), "lr": np.float32(0.1)}
     Path("w.pkl").write_bytes(pickle.dumps({"blobs": blobs | extras, "cfg": "text"}, 2))
     weights = read_weights("w.pkl")
-    assert weights.conventions.items() <= {("MODEL.CONVENTIONS", "maskrcnn-benchmark")}
+    is_detector = any(key and key.startswith("rpn.") for key in names.values())
+    assert weights.conventions == (
+        {"MODEL.CONVENTIONS": "maskrcnn-benchmark"} if is_detector else {}
+    )
     load_weights(model, weights, complete="gn" not in name and "mdconv" not in name)
     for blob, key in names.items():
         assert key is None or (state[key] == blobs[blob].flat[0]).all(), blob
