@@ -13,7 +13,7 @@ from detlib.formats.pictures import CLASS_LISTS, find_class_list
 from detlib.formats.unread import READ, advice_on, looks_like
 from detlib.formats.voc import xml_files
 from detlib.formats.yolo import label_folders
-from detlib.utils.paths import Finder, entries, files_ending, find_path
+from detlib.utils.paths import Finder, entries, files_ending, find_path, folded, walk
 
 # What a split may be called, and which it then is.
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -60,7 +60,9 @@ def _in_folder(folder: Path, images: Path | None) -> Layouts:
     labelme = any(looks_like(file, "LabelMe") for file in json_files[:20])
     coco = [] if labelme else [file for file in json_files[:100] if looks_like(file, "COCO")]
     if len(coco) == 1:
-        return {"": _coco(coco[0], images)}
+        is_in_a_split = coco[0].parent != folder and coco[0].parent.name.lower() in SPLITS
+        if not is_in_a_split:
+            return {"": _coco(coco[0], images)}
     if (file := yolo_yaml.find_yaml(folder)) and not coco:
         return _of_yaml(file)
     if splits := _split_folders(folder, images) or _split_files(coco, images):
@@ -104,13 +106,24 @@ def _is_unlabelled(place: Path) -> bool:
 
 
 def _by_split(folder: Path, read: Callable[[Path], Layouts]) -> Layouts:
-    """A split with no labels, as a competition's `test` is, is left out."""
-    splits = {}
+    """An empty split is left out, and so is a `test` with no labels, as a competition's is."""
+    splits: Layouts = {}
+    unread: dict[str, Path] = {}
     for place in _subfolders(folder):
-        if (split := SPLITS.get(place.name.lower())) and len(found := read(place)) == 1:
+        split = SPLITS.get(place.name.lower())
+        if split is None:
+            continue
+        found = read(place)
+        if len(found) == 1:
             if split in splits:
                 raise DetlibError(f"{folder} has two folders for its {split} split. Name one.")
             (splits[split],) = found.values()
+        elif split != "test" and any(walk(place)):
+            unread[split] = place
+    if splits:  # Otherwise the folders may hold only images, whose labels are elsewhere.
+        for split, place in unread.items():
+            if split not in splits:
+                splits[split] = _last_resort(place, None)
     return splits
 
 
@@ -169,10 +182,10 @@ def _beside_images(folder: Path, images: Path | None) -> Layouts:
 
 def _has_yolo_labels(images: Path) -> bool:
     """Other tools keep text files beside images too, but theirs do not begin with numbers."""
-    stems = {file.stem.casefold() for file in files_ending(images, image_suffixes())}
+    stems = {folded(file.stem) for file in files_ending(images, image_suffixes())}
     for place in label_folders(images, Finder()):
         for file in files_ending(place, {".txt"}):
-            if file.stem.casefold() in stems and file.name.lower() not in _NOT_LABELS:
+            if folded(file.stem) in stems and file.name.lower() not in _NOT_LABELS:
                 if re.match(rb"\W*\d", _start_of(file)):
                     return True
     return False

@@ -11,7 +11,7 @@ from detlib.errors import DetlibError, shortened
 from detlib.formats.annotations import MAX_CATEGORIES, MAX_KEYPOINTS
 from detlib.formats.pictures import find_class_list, read_bytes, read_class_list, read_lines
 from detlib.structures.keypoint import PERSON_NAMES, mirror_order
-from detlib.utils.paths import Finder, files_ending
+from detlib.utils.paths import Finder, entries, files_ending
 
 SUFFIXES = (".yaml", ".yml")
 _KeypointCount = Annotated[int, msgspec.Meta(ge=1, le=MAX_KEYPOINTS)]
@@ -86,12 +86,11 @@ def splits_of(path: Path) -> dict[str, tuple[Path, ...]]:
     splits: dict[str, tuple[Path, ...]] = {}
     missing = []
     for name, value in (given | {"test": file.test}).items():
-        entries = list(filter(None, [value] if isinstance(value, str) else value))
-        found = [find_place(entry, roots, finder) for entry in entries]
+        listed = list(filter(None, [value] if isinstance(value, str) else value))
+        found = [find_place(entry, roots, finder) for entry in listed]
         places = tuple(place for place in found if place is not None)
-        # Roboflow lists all three splits, even if one is empty and so has no folder.
-        if len(places) < len(entries) and (places or name == "train"):
-            missing += [entry for entry, place in zip(entries, found, strict=True) if not place]
+        if len(places) < len(listed) and not _may_be_absent(name, listed, path.parent):
+            missing += [entry for entry, place in zip(listed, found, strict=True) if not place]
         elif places and places not in splits.values():  # Many files repeat `train` as `val`.
             splits[name] = places
     if missing:
@@ -102,6 +101,14 @@ def splits_of(path: Path) -> dict[str, tuple[Path, ...]]:
     if not splits:
         raise DetlibError(f"{path} names no images. A YOLO dataset has `train` and `names`.")
     return splits
+
+
+def _may_be_absent(split: str, given: list[str], folder: Path) -> bool:
+    """A test split is often not downloaded. Roboflow lists an empty split, but makes no folder."""
+    if split == "test":
+        return len(given) == 1
+    renamed = any(x.is_dir() and x.name.lower().startswith("val") for x in entries(folder))
+    return given == ["../valid/images"] and split == "val" and not renamed
 
 
 def find_place(entry: str, roots: list[Path], finder: Finder) -> Path | None:

@@ -7,6 +7,7 @@ import pytest
 from detlib import engine
 from detlib.config.catalog import dataset_names
 from detlib.data.from_config import open_datasets
+from detlib.errors import DetlibError
 
 from every_format import WRITERS, put, write_images, write_yolo_labels
 from helpers import read_json, saved, scripted_scores, tiny_config
@@ -46,6 +47,27 @@ def test_splits_within_the_images_folder_and_one_that_has_no_labels(with_yaml):
         put("set/data.yaml", "train: images/train\nval: images/val\ntest: images/test\nnc: 2")
     cfg, images = own_splits("set"), Path("set/images").absolute()
     assert places(cfg, True) + places(cfg, False) == [{images / "train"}, {images / "val"}]
+
+
+@pytest.mark.parametrize(("read", "unread"), [("train", "valid"), ("valid", "train")])
+def test_a_split_whose_labels_cannot_be_read_is_not_passed_over(read, unread):
+    WRITERS["coco"](f"set/{read}")
+    write_images(f"set/{unread}")
+    with pytest.raises(DetlibError, match=f"{unread} holds no labels"):
+        places(own_splits("set"), True)
+    put(f"set/{unread}/labels.csv", "")
+    with pytest.raises(DetlibError, match="is CSV"):
+        places(own_splits("set"), True)
+
+
+@pytest.mark.parametrize("val", ["vall/images", "../valid/images"])
+def test_a_validation_split_that_the_yaml_file_misnames(val):
+    for split in ("train", "val"):
+        write_images(f"set/{split}/images")
+        write_yolo_labels(f"set/{split}/labels")
+    put("set/data.yaml", f"train: ../train/images\nval: {val}\nnc: 2")
+    with pytest.raises(DetlibError, match=f"names {val}, which is not there"):
+        places(own_splits("set"), True)
 
 
 def test_the_test_split_is_scored_once_and_chooses_nothing(monkeypatch):
