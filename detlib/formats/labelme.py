@@ -22,7 +22,7 @@ from detlib.formats.pictures import lookup_key, read_bytes, report_unpaired
 from detlib.formats.unread import looks_like
 from detlib.structures.rle import masks_by_value
 from detlib.utils.memory import without_gc
-from detlib.utils.paths import Finder, walk
+from detlib.utils.paths import Finder, folded, walk
 
 logger = logging.getLogger(__name__)
 
@@ -105,20 +105,20 @@ class _Pairing:
     def __init__(self, pictures: list[Path]) -> None:
         self._finder = Finder()
         self._by_place = {lookup_key(picture): picture for picture in pictures}
-        counts = Counter(picture.stem.casefold() for picture in pictures)
-        self._by_stem = {x.stem.casefold(): x for x in pictures if counts[x.stem.casefold()] == 1}
+        counts = Counter(folded(picture.stem) for picture in pictures)
+        self._by_stem = {folded(x.stem): x for x in pictures if counts[folded(x.stem)] == 1}
 
     def has_name_of(self, file: Path) -> bool:
         return self._namesake(file) is not None
 
     def _namesake(self, file: Path) -> Path | None:
-        return self._by_place.get(lookup_key(file)) or self._by_stem.get(file.stem.casefold())
+        return self._by_place.get(lookup_key(file)) or self._by_stem.get(folded(file.stem))
 
     def picture_of(self, file: Path, stated: str) -> Path:
         named = file.parent.joinpath(*PureWindowsPath(stated).parts)
         named = self._finder.find(os.path.normpath(named))
         exists = _is_picture(named) and os.path.isfile(named)
-        if exists and named.stem.casefold() == file.stem.casefold():
+        if exists and folded(named.stem) == folded(file.stem):
             return named
         if picture := self._namesake(file):
             return picture

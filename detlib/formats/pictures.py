@@ -7,7 +7,7 @@ from pathlib import Path
 from detlib.errors import DetlibError, bullets
 from detlib.formats.images import image_suffixes
 from detlib.formats.names import class_name
-from detlib.utils.paths import find_path, walk
+from detlib.utils.paths import find_path, folded, walk
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def read_class_list(path: Path) -> list[str]:
 
 def lookup_key(path: Path) -> str:
     """An image and its label file differ in their suffix, and perhaps in their letter case."""
-    return path.with_suffix("").as_posix().casefold()
+    return folded(path.with_suffix("").as_posix())
 
 
 def report_unpaired(source: Path, unlabelled: int, unused: Sequence[Path] = ()) -> None:

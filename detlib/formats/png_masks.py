@@ -21,6 +21,7 @@ from detlib.formats.pictures import (
 )
 from detlib.structures.rle import masks_by_value
 from detlib.utils.parallel import usable_cores
+from detlib.utils.paths import folded
 
 SUFFIXES = (".png", ".tif", ".tiff")
 # A mask has its image's name, or that name with one of these words.
@@ -79,7 +80,7 @@ def _paired(pictures: list[Path], images: Path, files: list[Path], root: Path) -
     worded = {}
     for file in files:
         stem = MASK_WORD.sub("", file.stem, count=1)
-        worded[(file.parent.relative_to(root) / stem).as_posix().casefold()] = file
+        worded[folded((file.parent.relative_to(root) / stem).as_posix())] = file
     keys = [lookup_key(picture.relative_to(images)) for picture in pictures]
     return [plain.get(key) or worded.get(key) for key in keys]
 

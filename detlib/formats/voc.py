@@ -10,7 +10,7 @@ from detlib.formats.images import image_suffixes
 from detlib.formats.names import class_name
 from detlib.formats.objects import is_set
 from detlib.formats.unread import advice_on
-from detlib.utils.paths import files_ending, find_path
+from detlib.utils.paths import files_ending, find_path, folded
 
 CLASSES = (
     "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow",
@@ -74,11 +74,11 @@ def _image_folder(folder: Path) -> Path:
 
 def _by_any_case(files: list[tuple[str, Path]]) -> dict[str, Path]:
     """Of two files under one key, the first wins; and an exact key wins over one in lower case."""
-    return {key.casefold(): file for key, file in reversed(files)} | dict(reversed(files))
+    return {folded(key): file for key, file in reversed(files)} | dict(reversed(files))
 
 
 def _lookup(files: dict[str, Path], key: str) -> Path | None:
-    return files.get(key) or files.get(key.casefold())
+    return files.get(key) or files.get(folded(key))
 
 
 def _listed(split: Path, files: list[Path]) -> list[Path]:

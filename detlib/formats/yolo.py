@@ -1,5 +1,6 @@
 """YOLO's text files: a line for each object, in shares of the image's width and height."""
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,8 @@ from detlib.formats.pictures import (
 from detlib.formats.yolo_yaml import Legend, find_place, legend_near, legend_of
 from detlib.utils.memory import without_gc
 from detlib.utils.paths import Finder, files_ending
+
+logger = logging.getLogger(__name__)
 
 _OVERHANG = 0.5  # A box may stick out of its image, but a value beyond this is no share of it.
 
@@ -56,6 +59,8 @@ def read_yolo(places: Sequence[Path], yaml_file: Path | None = None) -> Annotati
     if problems:
         raise DataProblems({str(source): problems})
 
+    if not legend.classes:
+        logger.warning("No data.yaml or classes.txt names the classes of %s.", source)
     highest = max((row["category_id"] for row in objects), default=0)
     classes = legend.classes or {number: str(number) for number in range(highest + 1)}
     categories = [

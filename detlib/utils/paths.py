@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
+    """It is the same for names that differ only in letter case, or in how accents are stored."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
@@ -24,10 +25,10 @@ class Finder:
             return path
         folder = self.find(path.parent)
         if folder not in self._listings:
-            self._listings[folder] = {_folded(entry.name): entry.name for entry in entries(folder)}
+            self._listings[folder] = {folded(entry.name): entry.name for entry in entries(folder)}
         name = path.name
         if not os.path.exists(folder / name):
-            name = self._listings[folder].get(_folded(name), name)
+            name = self._listings[folder].get(folded(name), name)
         return folder / name
 
 

@@ -76,10 +76,20 @@ def test_files_as_people_save_them_read_as_clean_ones(kind):
     assert_the_usual_targets("zip")
 
 
+@pytest.mark.parametrize("kind", ["yolo", "darknet", "labelme", "masks"])
+def test_an_image_finds_its_labels_however_their_accents_are_stored(kind):
+    WRITERS[kind]("set")
+    for file in list(Path("set").rglob("*.*")):
+        if file.stem.split("_")[0] == "a":
+            accented = "e\u0301" if file.suffix == ".jpg" else "\u00e9"
+            file.rename(file.with_name(accented + file.name[1:]))
+    assert len(targets("set")["e\u0301"]) == len(OBJECTS["a"])
+
+
 @pytest.mark.parametrize(
     "places",
     [
-        "train: ../train/images",
+        "train: ../train/images\nval: ../valid/images\ntest: ../test/images",
         "path: C:\\Users\\me\\set\ntrain: train\\images\ntest:  # none",
         "path: ../datasets/set\ntrain: [train/images]\nval: train/images",
         "train: /content/drive/set/train/images",
