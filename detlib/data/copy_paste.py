@@ -22,11 +22,16 @@ _LEAST_VISIBLE = 0.7  # So much of an object must stay in sight.
 Sample = tuple[Tensor, BoxList]
 
 
+def takes_pasted_objects(target: BoxList) -> bool:
+    """It needs masks. A map of each pixel's class would no longer fit the image."""
+    has_maps = any(isinstance(x, LabelMap) for x in target.image_fields.values())
+    return target.has_field("masks") and not has_maps
+
+
 def copy_paste(sample: Sample, donor: Sample, rng: random.Random) -> Sample:
     """Both have been through the transforms. Only objects that have masks take part."""
     (pixels, target), (other_pixels, other) = sample, donor
-    has_maps = any(isinstance(x, LabelMap) for x in target.image_fields.values())
-    if has_maps or not target.has_field("masks") or set(target.fields()) != set(other.fields()):
+    if not takes_pasted_objects(target) or set(target.fields()) != set(other.fields()):
         return sample
     pixels, target, other = pixels.clone(), target.convert("xyxy"), other.convert("xyxy")
     width, height = target.size

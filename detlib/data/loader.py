@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from detlib.data.augmentation import Augmentation, augment, keeping_random_state, seed_everything
-from detlib.data.copy_paste import copy_paste
+from detlib.data.copy_paste import copy_paste, takes_pasted_objects
 from detlib.data.sampling import BatchPlan
 from detlib.data.transforms import Transform
 from detlib.data.workers import for_sending, started
@@ -55,7 +55,7 @@ class BatchMaker(torch.utils.data.Dataset[Any]):
 
     def _sample(self, index: int, seed: int) -> tuple[Any, Any]:
         sample, rng = self._transformed(index, seed), random.Random(seed + 2)
-        if rng.random() < self.paste_chance and sample[1].has_field("masks"):
+        if rng.random() < self.paste_chance and takes_pasted_objects(sample[1]):
             donor = self._transformed(rng.randrange(len(self.dataset)), rng.getrandbits(62))
             return copy_paste(sample, donor, rng)
         return sample

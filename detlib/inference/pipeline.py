@@ -12,6 +12,7 @@ from detlib.data.loader import Batch
 from detlib.data.transforms import inference_input
 from detlib.errors import BadImage
 from detlib.inference.batching import detect_batches
+from detlib.inference.inputs import is_path
 from detlib.inference.tiles import Tiling
 from detlib.precision import Strategy
 from detlib.structures import BoxList, Detections, Images, pack_images, to_image_list
@@ -72,13 +73,15 @@ class Pipeline:
         waiting: collections.deque[Tiling | BadImage] = collections.deque()
 
         def tiles() -> Iterator[Tensor]:
-            for item in items:
+            for number, item in enumerate(items, 1):
+                name = str(item) if is_path(item) else f"number {number}"
                 try:
                     pixels = read(item)
+                    size = pixels.size(2), pixels.size(1)
+                    tiling = Tiling(size, self._cfg.TEST.TILE, name)
                 except BadImage as error:
                     waiting.append(error)
                     continue
-                tiling = Tiling((pixels.size(2), pixels.size(1)), self._cfg.TEST.TILE)
                 waiting.append(tiling)
                 for left, top, right, bottom in tiling.windows:
                     yield pixels[:, top:bottom, left:right]

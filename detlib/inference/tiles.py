@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import box_iou
 
-from detlib.errors import DetlibError
+from detlib.errors import BadImage
 from detlib.ops import to_continuous, to_inclusive
 from detlib.structures import BoxList
 from detlib.structures.boxlist_ops import cat_boxlist
@@ -30,13 +30,14 @@ Window = tuple[int, int, int, int]  # Left, top, right and bottom.
 class Tiling:
     """The tiles of an image of `size` (width, height). They have one shape, and so batch well."""
 
-    def __init__(self, size: tuple[int, int], tile: int) -> None:
+    def __init__(self, size: tuple[int, int], tile: int, name: str = "in memory") -> None:
         self.size, self._margin = size, _SEAM * tile
         self._spans = columns, rows = [_spans(side, tile) for side in size]
         if len(columns) * len(rows) > MAX_TILES:
-            raise DetlibError(
-                f"An image of {size[0]}x{size[1]} has more than the limit of {MAX_TILES:,} tiles "
-                f"of {tile} pixels. Choose larger tiles."
+            raise BadImage(
+                name,
+                f"is {size[0]}x{size[1]}, which is more than the limit of {MAX_TILES:,} tiles of "
+                f"{tile} pixels. Choose larger tiles",
             )
         self.windows: list[Window] = [(x1, y1, x2, y2) for y1, y2 in rows for x1, x2 in columns]
 

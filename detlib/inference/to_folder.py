@@ -76,6 +76,8 @@ def predict_files(
             done += 1
         except BadVideo as error:
             problems.append(str(error))
+        except BadImage as error:
+            problems.append(f"{file}: {error}")
     if problems:
         raise DetlibError(
             f"{done} {'files' if videos else 'images'} have their results, but {len(problems)} "

@@ -8,7 +8,9 @@ from PIL import Image
 
 from detlib import Predictor
 from detlib.errors import BadImage, DetlibError
+from detlib.inference import tiles
 from detlib.inference.tiles import Tiling
+from detlib.inference.to_folder import predict_files
 from detlib.structures import BoxList, Keypoints, paste_masks
 
 from helpers import read_json, run
@@ -53,13 +55,16 @@ def test_a_tile_is_detected_as_an_image_of_its_own(checkpoint, shapes):
     small = Image.open(shapes.with_suffix("") / "0001.png").crop((0, 0, 128, 128))
     large = Image.new("RGB", (300, 300))
     large.paste(small, (172, 172))
-    alone, tiled = Predictor(checkpoint)(small), Predictor(checkpoint, tile=128)
+    whole, tiled = Predictor(checkpoint), Predictor(checkpoint, tile=128)
+    alone = whole(small)
     outcomes = list(tiled.outcomes(["gone.png", large, "gone.png", small, "gone.png"]))
     assert [isinstance(x, BadImage) for x in outcomes] == [True, False, True, False, True]
     assert outcomes[1].size == (300, 300)
-    inner = alone.boxes[(alone.boxes[:, :2] > 3).all(1)] + 172  # These reach no seam.
-    assert len(inner)
-    assert torch.cdist(inner.double(), outcomes[1].boxes.double()).min() < 0.01
+    tiling = Tiling(large.size, 128)
+    by_hand = tiling.join([whole(large.crop(window)).boxlist for window in tiling.windows])
+    by_hand = by_hand[by_hand.get_field("scores").argsort(descending=True, stable=True)]
+    assert len(by_hand) > len(alone.boxes)
+    torch.testing.assert_close(outcomes[1].boxlist.bbox, by_hand.bbox, atol=0.01, rtol=0)
     torch.testing.assert_close(outcomes[3].boxes, alone.boxes, atol=0.01, rtol=0)
 
 
@@ -75,3 +80,13 @@ def test_the_commands_take_a_tile(checkpoint, shapes):
     assert Path("o/inference/train/report.html").exists()
     with pytest.raises(DetlibError, match="limit of 20,000 tiles"):
         Tiling((12_000, 12_000), 32)
+
+
+def test_an_image_with_too_many_tiles_leaves_the_others_their_results(checkpoint, monkeypatch):
+    monkeypatch.setattr(tiles, "MAX_TILES", 4)
+    Path("in").mkdir()
+    for name, side in (("a", 64), ("b", 400), ("c", 100)):
+        Image.new("RGB", (side, side)).save(f"in/{name}.png")
+    with pytest.raises(DetlibError, match=r"(?s)2 images have their results.*b\.png is 400x400"):
+        predict_files(Predictor(checkpoint, tile=64), [Path("in")], Path("o"))
+    assert [Path(row["file"]).stem for row in read_json("o/predictions.json")] == ["a", "c"]
