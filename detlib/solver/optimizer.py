@@ -12,13 +12,14 @@ from torch.optim import Optimizer
 from detlib.config import Config
 from detlib.precision.optimizers import create_momentum, is_fused
 from detlib.registry import Registry
+from detlib.solver.muon import Muon
 
 Groups = list[dict[str, Any]]
 
 # (cfg, groups). Each group has its `params`, `lr` and `weight_decay`.
 OPTIMIZERS = Registry[Callable[[Config, Groups], Optimizer]]("SOLVER.OPTIMIZER")
 
-# LBFGS needs a closure, SparseAdam sparse gradients, and Muon takes matrices alone.
+# LBFGS needs a closure, and SparseAdam sparse gradients. Muon is our own.
 _FROM_TORCH = (
     "ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam",
     "RMSprop", "Rprop", "SGD",
@@ -39,6 +40,11 @@ def _from_torch(name: str, cfg: Config, groups: Groups) -> Optimizer:
 
 for _name in _FROM_TORCH:
     OPTIMIZERS.register(_name, functools.partial(_from_torch, _name))
+
+
+@OPTIMIZERS.register("Muon")
+def _muon(cfg: Config, groups: Groups) -> Optimizer:
+    return Muon(groups, cfg.SOLVER.BASE_LR, cfg.SOLVER.MOMENTUM)
 
 
 def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:

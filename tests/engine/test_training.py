@@ -61,6 +61,7 @@ def test_a_run_writes_its_files(cfg):
         {"SOLVER.ACCUMULATE_STEPS": 2, "DATALOADER.NUM_WORKERS": 2},
         {"SOLVER.OPTIMIZER": "AdamW", "SOLVER.BASE_LR": 1e-3, "INPUT.ZOOM_TRAIN": (0.5, 2)},
         {"SOLVER.OPTIMIZER": "AdamW", "SOLVER.BASE_LR": 1e-3, "DTYPE": "half"},
+        {"SOLVER.OPTIMIZER": "Muon", "SOLVER.BASE_LR": 1e-3, "DTYPE": "half"},
     ],
 )
 def test_ten_steps_a_restart_and_ten_more_equal_twenty(cfg, values):

@@ -38,8 +38,9 @@ def test_replayed_steps_equal_eager_steps(cfg, graphs, dtype, passes):
     assert runs[True][0][-1, -1] == 0 < runs[True][0][-2, -1]  # so two mask sizes were replayed
 
 
-def test_adamw_and_validation_between_replays(cfg, graphs):
-    values = {"SOLVER.OPTIMIZER": "AdamW", "SOLVER.BASE_LR": 1e-4, "INPUT.ZOOM_TRAIN": (0.6, 1.5)}
+@pytest.mark.parametrize("optimizer", ["AdamW", "Muon"])
+def test_other_optimizers_and_validation_between_replays(cfg, graphs, optimizer):
+    values = {"SOLVER.OPTIMIZER": optimizer, "SOLVER.BASE_LR": 1e-4, "INPUT.ZOOM_TRAIN": (0.6, 1.5)}
     values |= {"DATALOADER.ASPECT_RATIO_GROUPING": False}
     cfg, runs = changed(cfg, values), {}
     batches = training_batches(cfg, 8, DEVICE, bucketed=True)
