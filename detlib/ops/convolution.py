@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from detlib.ops import cpu_conv, winograd
+from detlib.ops import cpu_conv, unfolded, winograd
 from detlib.ops.dispatch import use_kernel, use_tuned
 from detlib.ops.relu import relu_and_bias_backward
 
@@ -172,10 +172,15 @@ def _backward(ctx: Any, grad: Tensor, other_grad: Tensor | None = None) -> tuple
         bias_grad = grad.sum((0, 2, 3)) if wants_bias else None
     else:
         geometry = [stride] * 2, [padding] * 2, [dilation] * 2, False, [0, 0], groups
-        wanted = [wants_x, wants_weight, wants_bias and bias_grad is None]
+        unfolds = wants_weight and x.is_cpu and unfolded.suits(x, weight, tuple(ctx.layout))
+        if unfolds and wants_bias and bias_grad is None:  # oneDNN gives it only with the weight's.
+            bias_grad = grad.sum((0, 2, 3))
+        wanted = [wants_x, wants_weight and not unfolds, wants_bias and bias_grad is None]
         x_grad, weight_grad, summed = torch.ops.aten.convolution_backward(
             grad, x, weight, [weight.size(0)], *geometry, wanted
         )
+        if unfolds:
+            weight_grad = unfolded.weight_gradient(grad, x, stride)
         bias_grad = summed if wanted[2] else bias_grad
     bias_grad, residual_grad = bias_grad if wants_bias else None, grad if wants_residual else None
     return x_grad, weight_grad, bias_grad, residual_grad, None, None, None, None

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from detlib import ops
-from detlib.ops import winograd
+from detlib.ops import unfolded, winograd
 
 from helpers import DEVICE, random_boxes
 
@@ -72,6 +72,18 @@ def test_winograds_convolution_and_its_gradients(size, relu):
     plain = F.conv2d(x, weight, bias, 1, 1)
     plain = plain * (ours > 0) if relu else plain  # Rounding may decide a value near 0 otherwise.
     assert_near(with_gradients([ours], inputs), with_gradients([plain], inputs), 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "stride"), [((2, 512, 5, 7), 1), ((3, 64, 61, 60), 2), ((0, 64, 7, 7), 2)]
+)
+def test_the_weight_gradient_as_a_matrix_product(shape, stride):
+    shapes = shape, (24, shape[1], 3, 3), (24,)
+    inputs = x, weight, _ = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    assert unfolded.suits(x, weight, (stride, 1, 1, 1))
+    ours = with_gradients([ops.conv(*inputs, stride, 1, 1, 1)], inputs)
+    plain = with_gradients([F.conv2d(*inputs, stride, 1)], inputs)
+    torch.testing.assert_close(ours, plain, rtol=1e-5, atol=1e-3)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
