@@ -74,7 +74,8 @@ class Muon(torch.optim.Optimizer):
             directions.append(_blocks(gradient.lerp_(state["exp_avg"], beta)))  # Nesterov's form.
 
         kept = 1 - rate * group["weight_decay"]
-        with using_tf32(False):  # The iteration enlarges rounding errors 100,000 times.
+        # The iteration enlarges rounding errors 100,000 times, so it needs all of float32's bits.
+        with using_tf32(False), torch.autocast(weights[0].device.type, enabled=False):
             for weight, blocks, mixing in zip(
                 weights, directions, orthogonalisers(directions), strict=True
             ):
@@ -127,7 +128,10 @@ def orthogonalisers(stacks: Sequence[Tensor]) -> list[Tensor]:
     results: dict[int, Tensor] = {}
     for members in by_rows.values():
         grams = [stacks[index] @ stacks[index].mT for index in members]
-        roots = _inverse_roots(torch.cat(grams)).split([len(gram) for gram in grams])
+        joined = torch.cat(grams)
+        if joined.is_cpu:  # There, a program may have had float32 products rounded to bfloat16.
+            joined = joined.double()
+        roots = _inverse_roots(joined).to(grams[0].dtype).split([len(gram) for gram in grams])
         results.update(zip(members, roots, strict=True))
     return [results[index] for index in range(len(stacks))]
 

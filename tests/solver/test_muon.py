@@ -55,7 +55,8 @@ def test_two_steps_by_hand(layout):
     for seed in range(2):
         give_gradients(model, seed)
         give_gradients(other, seed)
-        muon.step()
+        with torch.autocast(DEVICE.type, torch.bfloat16):  # A user's loop may leave it on.
+            muon.step()
         adamw.step()
         gradient = other.conv.weight.grad
         momentum = 0.9 * momentum + 0.1 * gradient
