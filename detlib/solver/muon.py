@@ -25,8 +25,10 @@ _OUTPUT_LAYERS = ("logits", "cls_score", "bbox_pred", "kps_score")
 
 
 class Muon(torch.optim.Optimizer):
-    """It takes named parameters. As torch's fused optimizers do, it unscales the gradients and
-    skips an overflow on the device, by the attributes `grad_scale` and `found_inf`.
+    """It takes named parameters, and overwrites their gradients.
+
+    As torch's fused optimizers do, it unscales the gradients and skips an overflow on the device,
+    by the attributes `grad_scale` and `found_inf`.
     """
 
     _step_supports_amp_scaling = True
@@ -69,7 +71,7 @@ class Muon(torch.optim.Optimizer):
             state = self.state[weight]
             if "exp_avg" not in state:
                 state["exp_avg"] = torch.zeros_like(weight)
-            gradient = (weight.grad * unscaling).nan_to_num_()
+            gradient = weight.grad.mul_(unscaling).nan_to_num_()
             state["exp_avg"].lerp_(gradient, share)
             directions.append(_blocks(gradient.lerp_(state["exp_avg"], beta)))  # Nesterov's form.
 
@@ -129,11 +131,17 @@ def orthogonalisers(stacks: Sequence[Tensor]) -> list[Tensor]:
     for members in by_rows.values():
         grams = [stacks[index] @ stacks[index].mT for index in members]
         joined = torch.cat(grams)
-        if joined.is_cpu:  # There, a program may have had float32 products rounded to bfloat16.
+        if joined.is_cpu and _cpu_rounds_products():
             joined = joined.double()
         roots = _inverse_roots(joined).to(grams[0].dtype).split([len(gram) for gram in grams])
         results.update(zip(members, roots, strict=True))
     return [results[index] for index in range(len(stacks))]
+
+
+def _cpu_rounds_products() -> bool:
+    """`torch.set_float32_matmul_precision` lets oneDNN use fewer bits."""
+    backend: Any = torch.backends.mkldnn
+    return backend.matmul.fp32_precision in ("bf16", "tf32")
 
 
 def _inverse_roots(gram: Tensor) -> Tensor:
