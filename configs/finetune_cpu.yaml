@@ -2,7 +2,7 @@
 # In a few minutes, many cheap steps teach more than a few steps of a large model.
 _BASE_: finetune.yaml
 MODEL:
-  WEIGHT: hf://timm/resnet18.a1_in1k
+  WEIGHT: hf://timm/resnet18.tv_in1k
   BACKBONE:
     CONV_BODY: R-18-FPN
   RESNETS:
@@ -29,7 +29,7 @@ MODEL:
     CONV_LAYERS: (64, 64, 64, 64)
     USE_GN: True
     POOLER_SCALES: (0.25,)  # In images this small, only the finest map shows an outline.
-    LOSS_WEIGHT: 8  # Three stages of box losses would otherwise drown it.
+    LOSS_WEIGHT: 4  # Three stages of box losses would otherwise drown it.
 INPUT:
   MIN_SIZE_TRAIN: 320
   MAX_SIZE_TRAIN: 533
@@ -42,10 +42,10 @@ DATALOADER:
 SOLVER:
   IMS_PER_BATCH: 2
   BASE_LR: 0.0015
-  BACKBONE_LR_FACTOR: 0.25
+  BACKBONE_LR_FACTOR: 0.06
   EMA_DECAY: 0.99
   EPOCHS: 8
-  MIN_ITER: 830
+  MIN_ITER: 640
   WARMUP_ITERS: 50
   VALIDATIONS: 2
   CHECKPOINT_PERIOD: 500

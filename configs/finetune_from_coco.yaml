@@ -5,6 +5,8 @@ MODEL:
   ROI_MASK_HEAD:
     LOSS_WEIGHT: 1  # The weights were trained with this.
 SOLVER:
+  OPTIMIZER: AdamW  # Muon's gain is in layers that start untrained.
   BASE_LR: 0.0001
+  BACKBONE_LR_FACTOR: 1
   EPOCHS: 12
   MIN_ITER: 600

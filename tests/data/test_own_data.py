@@ -115,7 +115,7 @@ def test_a_config_builds_on_its_base(tmp_path):
     Path("finetune.yaml").write_text("_BASE_: finetune.yaml\nSEED: 3\nSOLVER.EPOCHS: 2")
     Path("child.yaml").write_text("SEED: 4\n_BASE_: finetune.yaml")
     values = flatten(engine.load_config("child.yaml"))
-    assert [values[k] for k in ("SEED", "SOLVER.EPOCHS", "SOLVER.OPTIMIZER")] == [4, 2, "AdamW"]
+    assert [values[k] for k in ("SEED", "SOLVER.EPOCHS", "SOLVER.OPTIMIZER")] == [4, 2, "Muon"]
     assert engine.load_config("finetune_cpu.yaml").SEED == 0  # its own base, not the one here
     Path("finetune.yaml").write_text("_BASE_: child.yaml")
     with pytest.raises(DetlibError, match="leads back to"):
