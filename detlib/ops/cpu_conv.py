@@ -45,7 +45,9 @@ def convolve(
     fused, ending = torch.ops.mkldnn._convolution_pointwise, "relu" if relu else "none"
     if residual is None:
         return fused(x, weight, bias, *geometry, ending, [], None)
-    if groups > 1:  # oneDNN fuses no sum with these, and torch's stand-in takes only float32.
+    # oneDNN fuses no sum with groups, and torch's stand-in takes only float32. With maps of a
+    # single cell, torch 2.11 may fail.
+    if groups > 1 or residual.shape[2:] == (1, 1):
         summed = fused(x, weight, bias, *geometry, "none", [], None).add_(residual)
         return summed.relu_() if relu else summed
     residual = residual.contiguous(memory_format=torch.channels_last)

@@ -14,6 +14,8 @@ from detlib.solver.muon import Muon, is_hidden_matrix, orthogonalisers
 
 from helpers import DEVICE, assert_identical
 
+pytestmark = pytest.mark.gpu
+
 
 def textbook(matrix):
     x = matrix.double() / matrix.double().norm()

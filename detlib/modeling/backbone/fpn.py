@@ -22,7 +22,9 @@ class Subsampled(nn.Module):
         self.added_levels = 1
 
     def forward(self, c5: Tensor, p5: Tensor) -> list[Tensor]:
-        return [p5[:, :, ::2, ::2].contiguous(memory_format=torch.channels_last)]
+        # Asked for channels-last, torch 2.11 would compile once for odd sides and once for even.
+        cells = p5.permute(0, 2, 3, 1)[:, ::2, ::2].clone(memory_format=torch.contiguous_format)
+        return [cells.permute(0, 3, 1, 2)]
 
 
 class P6P7(nn.Module):
