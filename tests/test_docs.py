@@ -17,7 +17,7 @@ from detlib.config.files import shipped_configs
 from detlib.engine import load_config
 from detlib.utils.nested import flatten
 
-from helpers import ROOT, read_json, run
+from helpers import PT2_SIZES, ROOT, read_json, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -39,7 +39,8 @@ def test_examples_run(page, shapes, checkpoint):
     Image.open("train/0001.png").save("photo.jpg")
     if page.name == "export.md":
         for format, name in (("torchscript", "model.pt"), ("pt2", "model.pt2")):
-            assert run("export", "--ckpt", checkpoint, "--format", format, "--output", name) == 0
+            options = "--format", format, "--output", name, *PT2_SIZES
+            assert run("export", "--ckpt", checkpoint, *options) == 0
     code = [f"import sys; sys.path.insert(0, {str(ROOT)!r})", *blocks(page, "python")]
     Path("example.py").write_text("\n".join(code))
     result = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True)

@@ -23,7 +23,9 @@ def write(model: ServingModel | BatchedModel, path: Path, metadata: dict[str, An
         example = model.example()
     else:
         # The tracer takes a side of 1 for another case, and the coarsest map would have one.
-        model.resize.least_blocks = max(2, 64 // model.resize.multiple)
+        # That of torch 2.11 cannot even allow for one in the map that is subsampled from it.
+        least_side = 64 if torch.__version__ >= "2.14" else 96
+        model.resize.least_blocks = max(2, least_side // model.resize.multiple)
         example = torch.zeros(3, 300, 451, dtype=torch.uint8)
         shapes = (dict.fromkeys((1, 2), Dim.DYNAMIC),)
     model.to(memory_format=torch.contiguous_format)  # The archive stores no other layout well.

@@ -13,14 +13,14 @@ from detlib.errors import DetlibError
 from detlib.export import export, pt2, torchscript
 from detlib.formats.images import read_image, to_tensor
 
-from helpers import run
+from helpers import PT2_SIZES, run
 from parity_cases import Case, pair_up
 
 CPU = torch.device("cpu")
 
 
 def test_a_pt2_file_takes_any_size_without_detlib(checkpoint):
-    export(checkpoint, "pt2", "model.pt2")
+    export(checkpoint, "pt2", "model.pt2", overrides=PT2_SIZES)
     program = """
 import sys; sys.modules["detlib"] = None
 import torch, torchvision
