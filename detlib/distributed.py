@@ -2,20 +2,25 @@
 
 import contextlib
 import datetime
-import functools
+import importlib
 import os
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from detlib.errors import DetlibError
+from detlib.errors import DetlibError, Interrupted
 from detlib.utils.network import choose_host_interface
 
 # How long ranks wait on the host for one that is saving or scoring. A rank that dies closes its
 # connections, which ends the wait at once.
 _PATIENCE = datetime.timedelta(hours=24)
+
+# The host group of each job. Only torch may keep a group alive: its threads end when it is freed,
+# and one that is still letting go of a tensor while Python exits aborts the process.
+_host_groups: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
 
 def is_active() -> bool:
@@ -41,6 +46,9 @@ def launched(device: torch.device) -> Iterator[None]:
         yield
         return
     choose_host_interface()
+    # This module's default arguments hold on to the job's group for good, if there is one when it
+    # is imported. Building an optimizer imports it.
+    importlib.import_module("torch.distributed.nn")
     if device.type == "cuda":
         local = int(os.environ.get("LOCAL_RANK", 0))
         if device.index not in (None, local):
@@ -57,19 +65,22 @@ def launched(device: torch.device) -> Iterator[None]:
     else:
         dist.init_process_group("gloo")
     synchronize()
-    yield
-    dist.destroy_process_group()  # After an error, this would wait for ranks that are stuck.
-
-
-@functools.cache
-def _host_group_of(world: Any) -> Any:
-    choose_host_interface()
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+    # After an error, leaving the job would wait for ranks that are stuck. A signal stops them all.
+    try:
+        yield
+    except Interrupted:
+        dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
 
 
 def _host_group() -> Any:
     """Messages on it take no GPU memory, and waiting on it never trips NCCL's watchdog."""
-    return _host_group_of(dist.group.WORLD)
+    world = dist.group.WORLD
+    if world not in _host_groups:
+        choose_host_interface()
+        _host_groups[world] = weakref.ref(dist.new_group(backend="gloo", timeout=_PATIENCE))
+    return _host_groups[world]()
 
 
 def synchronize() -> None:

@@ -130,8 +130,34 @@ distributed.synchronize()
 dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=5))
 scores = engine.train(engine.load_config("demo_shapes.yaml", {tiny_arguments(shapes, "two")}))
 assert "segm" in scores["train"]
+dist.destroy_process_group()
 """)
     result = torchrun(tmp_path / "slow.py")
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the threads' names from /proc")
+def test_no_thread_of_a_job_outlives_it(tmp_path):
+    """One that is still at work when Python exits aborts the process, now and then."""
+    (tmp_path / "threads.py").write_text("""
+import contextlib, pathlib, torch
+from detlib import distributed
+from detlib.errors import Interrupted
+
+def threads():
+    names = [file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm")]
+    return [name for name in names if "gloo" in name]
+
+for is_interrupted in (False, True):
+    with contextlib.suppress(Interrupted), distributed.launched(torch.device("cpu")):
+        torch.optim.SGD([torch.zeros(1)])
+        assert distributed.all_gather("word") == ["word"]
+        assert threads()
+        if is_interrupted:
+            raise Interrupted(15, "iteration 1")
+    assert not threads(), threads()
+""")
+    result = torchrun(tmp_path / "threads.py", ranks=1)
     assert result.returncode == 0, result.stderr
 
 
