@@ -28,7 +28,7 @@ DATALOADER:
 SOLVER:
   OPTIMIZER: Muon
   BASE_LR: 0.0006
-  BACKBONE_LR_FACTOR: 0.1  # With more, the body forgets what tells many classes apart.
+  BACKBONE_LR_FACTOR: 0.1  # A slow body keeps what ImageNet taught it.
   BIAS_LR_FACTOR: 1
   WEIGHT_DECAY: 0.05
   CLIP_GRAD_NORM: 10

@@ -231,7 +231,7 @@ for _head, _last_scale in (("DET", 1.0), ("KPTS", 0.0), ("MASK", 0.0)):
     _C.MODEL.FBNET[f"{_head}_HEAD_STRIDE"] = 0
 
 _C.SOLVER = Config()
-_C.SOLVER.OPTIMIZER = "SGD"  # detlib: any of torch.optim's, or a registered one
+_C.SOLVER.OPTIMIZER = "SGD"  # detlib: Muon, any of torch.optim's, or a registered one
 _C.SOLVER.MAX_ITER = 40000  # 0: EPOCHS passes over the data, and at least MIN_ITER steps
 _C.SOLVER.EPOCHS = 12.0  # detlib
 _C.SOLVER.MIN_ITER = 1000  # detlib

@@ -29,9 +29,9 @@ def takes_pasted_objects(target: BoxList) -> bool:
 
 
 def copy_paste(sample: Sample, donor: Sample, rng: random.Random) -> Sample:
-    """Both have been through the transforms. Only objects that have masks take part."""
+    """Both have been through the transforms, and `sample` is one that `takes_pasted_objects`."""
     (pixels, target), (other_pixels, other) = sample, donor
-    if not takes_pasted_objects(target) or set(target.fields()) != set(other.fields()):
+    if set(target.fields()) != set(other.fields()):
         return sample
     pixels, target, other = pixels.clone(), target.convert("xyxy"), other.convert("xyxy")
     width, height = target.size

@@ -76,7 +76,7 @@ def _detections(
     outcomes = pipeline(indices, lambda index: to_tensor(loader.dataset[index][0]))
     for index, found in zip(indices, outcomes, strict=True):
         if isinstance(found, BadImage):
-            raise found
+            raise BadImage(loader.dataset.get_img_info(index)["file_name"], found.reason)
         yield index, found
 
 

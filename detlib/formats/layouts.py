@@ -123,8 +123,17 @@ def _by_split(folder: Path, read: Callable[[Path], Layouts]) -> Layouts:
     if splits:  # Otherwise the folders may hold only images, whose labels are elsewhere.
         for split, place in unread.items():
             if split not in splits:
-                splits[split] = _last_resort(place, None)
+                splits[split] = _unread_split(place)
     return splits
+
+
+def _unread_split(place: Path) -> Layout:
+    try:
+        return _last_resort(place, None)
+    except DetlibError as error:
+        raise DetlibError(
+            f"{error} To use only the labels of another split, name its file or folder."
+        ) from error
 
 
 def _split_folders(folder: Path, images: Path | None) -> Layouts:

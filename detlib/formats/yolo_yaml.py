@@ -107,8 +107,10 @@ def _may_be_absent(split: str, given: list[str], folder: Path) -> bool:
     """A test split is often not downloaded. Roboflow lists an empty split, but makes no folder."""
     if split == "test":
         return len(given) == 1
-    renamed = any(x.is_dir() and x.name.lower().startswith("val") for x in entries(folder))
-    return given == ["../valid/images"] and split == "val" and not renamed
+    if split != "val" or given != ["../valid/images"]:
+        return False
+    is_renamed = any(x.name.lower().startswith("val") and x.is_dir() for x in entries(folder))
+    return not is_renamed
 
 
 def find_place(entry: str, roots: list[Path], finder: Finder) -> Path | None:

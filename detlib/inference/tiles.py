@@ -30,7 +30,7 @@ Window = tuple[int, int, int, int]  # Left, top, right and bottom.
 class Tiling:
     """The tiles of an image of `size` (width, height). They have one shape, and so batch well."""
 
-    def __init__(self, size: tuple[int, int], tile: int, name: str = "in memory") -> None:
+    def __init__(self, size: tuple[int, int], tile: int, name: str) -> None:
         self.size, self._margin = size, _SEAM * tile
         self._spans = columns, rows = [_spans(side, tile) for side in size]
         if len(columns) * len(rows) > MAX_TILES:

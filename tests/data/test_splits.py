@@ -53,7 +53,7 @@ def test_splits_within_the_images_folder_and_one_that_has_no_labels(with_yaml):
 def test_a_split_whose_labels_cannot_be_read_is_not_passed_over(read, unread):
     WRITERS["coco"](f"set/{read}")
     write_images(f"set/{unread}")
-    with pytest.raises(DetlibError, match=f"{unread} holds no labels"):
+    with pytest.raises(DetlibError, match=f"{unread} holds no labels.*name its file"):
         places(own_splits("set"), True)
     put(f"set/{unread}/labels.csv", "")
     with pytest.raises(DetlibError, match="is CSV"):

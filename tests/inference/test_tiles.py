@@ -1,5 +1,6 @@
 """Large images, in tiles."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -41,7 +42,7 @@ def test_each_object_comes_out_once_and_whole_wherever_the_seams_lie(tile):
     )
     large = torch.tensor([[10, 205, 395, 230], [30, 235, 200, 330], [204, 235, 400, 330]])
     boxes, labels = torch.cat([small, large]).float(), torch.arange(35) // 34 + 1
-    tiling = Tiling((400, 330), tile)
+    tiling = Tiling((400, 330), tile, "a.png")
     found = tiling.join([seen_through(window, boxes, labels) for window in tiling.windows])
     assert len(found) == len(boxes)
     found = found[torch.cdist(boxes, found.bbox).argmin(1)]
@@ -60,7 +61,7 @@ def test_a_tile_is_detected_as_an_image_of_its_own(checkpoint, shapes):
     outcomes = list(tiled.outcomes(["gone.png", large, "gone.png", small, "gone.png"]))
     assert [isinstance(x, BadImage) for x in outcomes] == [True, False, True, False, True]
     assert outcomes[1].size == (300, 300)
-    tiling = Tiling(large.size, 128)
+    tiling = Tiling(large.size, 128, "a.png")
     by_hand = tiling.join([whole(large.crop(window)).boxlist for window in tiling.windows])
     by_hand = by_hand[by_hand.get_field("scores").argsort(descending=True, stable=True)]
     assert len(by_hand) > len(alone.boxes)
@@ -79,7 +80,13 @@ def test_the_commands_take_a_tile(checkpoint, shapes):
     assert len(scored) == len(drawn) > 10  # The model itself stops at ten.
     assert Path("o/inference/train/report.html").exists()
     with pytest.raises(DetlibError, match="limit of 20,000 tiles"):
-        Tiling((12_000, 12_000), 32)
+        Tiling((12_000, 12_000), 32, "a.png")
+
+
+def test_a_test_names_the_file_that_has_too_many_tiles(checkpoint, monkeypatch, capsys):
+    monkeypatch.setattr(tiles, "MAX_TILES", 1)
+    assert run("test", "--ckpt", checkpoint, "--tile", 64, "OUTPUT_DIR", "o") == 1
+    assert re.search(r"image \S*000\d\.png is \d+x\d+, which is more", capsys.readouterr().err)
 
 
 def test_an_image_with_too_many_tiles_leaves_the_others_their_results(checkpoint, monkeypatch):
