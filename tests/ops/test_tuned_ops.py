@@ -63,9 +63,13 @@ def test_a_pyramid_that_has_been_edited_is_an_ordinary_list():
 
 
 @pytest.mark.parametrize("relu", [True, False])
-@pytest.mark.parametrize("size", [(21, 23), (20, 32)])
-def test_winograds_convolution_and_its_gradients(size, relu):
-    shapes = (2, 128, *size), (136, 128, 3, 3), (136,)
+@pytest.mark.parametrize(
+    ("batch", "size"),
+    [(2, (21, 23)), (2, (20, 32)), (2, (101, 54)), (11, (14, 14)), (1, (1, 700)), (1, (700, 1))],
+)
+def test_winograds_convolution_and_its_gradients(batch, size, relu):
+    """The last four take more than one part, of rows or of images, or are thinner than a tile."""
+    shapes = (batch, 128, *size), (136, 128, 3, 3), (136,)
     inputs = x, weight, bias = [torch.randn(shape, requires_grad=True) for shape in shapes]
     assert winograd.suits(x, weight, (1, 1, 1, 1))
     ours = ops.conv_relu(*inputs, None, 1, 1, 1, 1) if relu else ops.conv(*inputs, 1, 1, 1, 1)
