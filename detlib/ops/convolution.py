@@ -180,7 +180,7 @@ def _backward(ctx: Any, grad: Tensor, other_grad: Tensor | None = None) -> tuple
             grad, x, weight, [weight.size(0)], *geometry, wanted
         )
         if unfolds:
-            weight_grad = unfolded.weight_gradient(grad, x, stride)
+            weight_grad = unfolded.weight_gradient(grad, x, weight.size(2), stride)
         bias_grad = summed if wanted[2] else bias_grad
     bias_grad, residual_grad = bias_grad if wants_bias else None, grad if wants_residual else None
     return x_grad, weight_grad, bias_grad, residual_grad, None, None, None, None

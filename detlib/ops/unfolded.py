@@ -1,6 +1,6 @@
-"""The weight gradient of a 3 x 3 convolution in float32 on a CPU, as one matrix product.
+"""The weight gradient of a convolution in float32 on a CPU, as one matrix product.
 
-oneDNN takes up to three times as long for a strided layer. For a very wide layer, it spends much
+oneDNN takes up to three times as long for a strided 3 x 3 layer. For a wide layer, it spends much
 of its time on reordering the result.
 """
 
@@ -8,25 +8,32 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_FEWEST_CHANNELS_STRIDED, _FEWEST_CHANNELS = 64, 512
+_FEWEST_CHANNELS_STRIDED, _FEWEST_CHANNELS = 64, 512  # These are for a 3 x 3 layer's input.
+_FEWEST_CHANNELS_1X1 = 256  # This is for both its input and its output.
 _CELLS_AT_ONCE = 2048  # Unfolding copies each value nine times, so a large batch goes in parts.
 
 
 def suits(x: Tensor, weight: Tensor, layout: tuple[int, ...]) -> bool:
-    stride, *rest = layout
-    if x.dtype != torch.float32 or rest != [1, 1, 1] or weight.shape[2:] != (3, 3):
+    stride, padding, dilation, groups = layout
+    if x.dtype != torch.float32 or dilation != 1 or groups != 1:
         return False
-    return x.size(1) >= (_FEWEST_CHANNELS_STRIDED if stride > 1 else _FEWEST_CHANNELS)
+    if weight.shape[2:] == (1, 1) and padding == 0:
+        return min(weight.shape[:2]) >= _FEWEST_CHANNELS_1X1
+    if weight.shape[2:] == (3, 3) and padding == 1:
+        return x.size(1) >= (_FEWEST_CHANNELS_STRIDED if stride > 1 else _FEWEST_CHANNELS)
+    return False
 
 
-def weight_gradient(grad: Tensor, x: Tensor, stride: int) -> Tensor:
-    """With a padding of 1. The result is channels-last."""
+def weight_gradient(grad: Tensor, x: Tensor, side: int, stride: int) -> Tensor:
+    """For a `side` x `side` layer that `suits`. The result is channels-last."""
     outputs, inputs = grad.size(1), x.size(1)
     images = max(1, _CELLS_AT_ONCE // (grad.size(2) * grad.size(3)))
-    total = x.new_empty(outputs, 9 * inputs)
+    total = x.new_empty(outputs, side * side * inputs)
     for number, (grads, maps) in enumerate(zip(grad.split(images), x.split(images), strict=True)):
-        padded = F.pad(maps.permute(0, 2, 3, 1), [0, 0, 1, 1, 1, 1])
-        patches = padded.unfold(1, 3, stride).unfold(2, 3, stride).movedim(3, -1)
+        cells = maps.permute(0, 2, 3, 1)
+        if side == 3:
+            cells = F.pad(cells, [0, 0, 1, 1, 1, 1])
+        patches = cells.unfold(1, side, stride).unfold(2, side, stride).movedim(3, -1)
         rows = grads.permute(0, 2, 3, 1).reshape(-1, outputs)
-        total.addmm_(rows.T, patches.reshape(-1, 9 * inputs), beta=1 if number else 0)
-    return total.view(outputs, 3, 3, inputs).permute(0, 3, 1, 2)
+        total.addmm_(rows.T, patches.reshape(-1, total.size(1)), beta=1 if number else 0)
+    return total.view(outputs, side, side, inputs).permute(0, 3, 1, 2)

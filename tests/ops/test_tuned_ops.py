@@ -79,14 +79,22 @@ def test_winograds_convolution_and_its_gradients(batch, size, relu):
 
 
 @pytest.mark.parametrize(
-    ("shape", "stride"), [((2, 512, 5, 7), 1), ((3, 64, 61, 60), 2), ((0, 64, 7, 7), 2)]
+    ("shape", "side", "stride"),
+    [
+        ((2, 512, 5, 7), 3, 1),
+        ((3, 64, 61, 60), 3, 2),
+        ((0, 64, 7, 7), 3, 2),
+        ((2, 256, 5, 7), 1, 1),
+        ((2, 256, 9, 8), 1, 2),
+    ],
 )
-def test_the_weight_gradient_as_a_matrix_product(shape, stride):
-    shapes = shape, (24, shape[1], 3, 3), (24,)
+def test_the_weight_gradient_as_a_matrix_product(shape, side, stride):
+    outputs, padding = (24, 1) if side == 3 else (264, 0)
+    shapes = shape, (outputs, shape[1], side, side), (outputs,)
     inputs = x, weight, _ = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    assert unfolded.suits(x, weight, (stride, 1, 1, 1))
-    ours = with_gradients([ops.conv(*inputs, stride, 1, 1, 1)], inputs)
-    plain = with_gradients([F.conv2d(*inputs, stride, 1)], inputs)
+    assert unfolded.suits(x, weight, (stride, padding, 1, 1))
+    ours = with_gradients([ops.conv(*inputs, stride, padding, 1, 1)], inputs)
+    plain = with_gradients([F.conv2d(*inputs, stride, padding)], inputs)
     torch.testing.assert_close(ours, plain, rtol=1e-5, atol=1e-3)
 
 
