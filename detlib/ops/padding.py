@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from detlib.ops.dispatch import use_kernel
+from detlib.ops.dispatch import use_kernel, use_tuned
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:
@@ -16,11 +16,31 @@ def take(values: Tensor, index: Tensor) -> Tensor:
 
 def top_scores(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The best `count` of each row and their indices; a shorter row is padded with -inf."""
+    if use_tuned(scores) and scores.is_cpu and scores.size(1) >= 256 * count:
+        return _top_of_many(scores, count)
     best, index = scores.topk(min(count, scores.size(1)), dim=1)
     if use_kernel(scores) and best.size(1) == count:  # An export keeps both cases in one.
         return best, index
     missing = [0, count - best.size(1)]
     return F.pad(best, missing, value=float("-inf")), F.pad(index, missing)
+
+
+def _top_of_many(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """A CPU takes maxima far faster than `topk`, so each row is first cut into small groups.
+
+    The best scores can only lie in the `count` groups with the best maxima, or in the few that are
+    left over from the groups.
+    """
+    batch, length = scores.shape
+    members = 32
+    groups = length // members
+    maxima = scores[:, : members * groups].reshape(batch, members, groups).amax(1)
+    chosen = maxima.topk(count, dim=1, sorted=False)[1]
+    grouped = chosen[:, None] + groups * torch.arange(members, device=scores.device)[:, None]
+    left_over = torch.arange(members * groups, length, device=scores.device)
+    candidates = torch.cat([grouped.flatten(1), left_over.expand(batch, -1)], 1)
+    best, places = scores.gather(1, candidates).topk(count, dim=1)
+    return best, candidates.gather(1, places)
 
 
 def valid_rows(valid: Tensor, size: int | None = None) -> Tensor:

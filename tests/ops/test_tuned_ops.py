@@ -105,3 +105,13 @@ def test_a_fused_convolution_with_a_residual_on_a_cpu(dtype):
     actual = with_gradients([ops.conv_relu(*inputs, 2, 2, 2, 2)], inputs)
     with ops.force_kernels(False):
         assert_near(actual, with_gradients([ops.conv_relu(*inputs, 2, 2, 2, 2)], inputs), 0.01)
+
+
+@pytest.mark.parametrize("length", [3200, 3231])
+def test_the_top_scores_of_long_rows(length):
+    scores = torch.randn(4, length)
+    scores[1, -5:] += 10  # With the odd length, these belong to no group.
+    scores[2, ::100] += 10  # These all belong to one.
+    scores[3, 7] = torch.nan
+    expected = tuple(scores.topk(10, dim=1))
+    torch.testing.assert_close(ops.top_scores(scores, 10), expected, rtol=0, atol=0, equal_nan=True)
