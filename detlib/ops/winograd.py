@@ -27,7 +27,9 @@ class _Part(NamedTuple):
 
 
 def suits(x: Tensor, weight: Tensor, layout: tuple[int, ...]) -> bool:
-    """It does not depend on the batch, so an image gets the same arithmetic in any."""
+    """It takes a batch of any size but 0, so an image gets the same arithmetic in any."""
+    if x.size(0) == 0:
+        return False
     if x.dtype != torch.float32 or layout != (1, 1, 1, 1) or weight.shape[2:] != (3, 3):
         return False
     is_large = x.size(2) * x.size(3) >= _FEWEST_CELLS or x.shape[2:] == _ROI_SHAPE

@@ -78,6 +78,15 @@ def test_winograds_convolution_and_its_gradients(batch, size, relu):
     assert_near(with_gradients([ours], inputs), with_gradients([plain], inputs), 2e-5)
 
 
+@pytest.mark.parametrize(("channels", "side"), [(128, 3), (256, 1)])
+def test_a_batch_with_no_rois_gives_zero_gradients(channels, side):
+    shapes = (0, channels, 14, 14), (channels, channels, side, side), (channels,)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    output = ops.conv_relu(*inputs, None, 1, side // 2, 1, 1)
+    gradients = torch.autograd.grad(output.sum(), inputs)
+    torch.testing.assert_close(gradients, tuple(map(torch.zeros, shapes)), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("shape", "side", "stride"),
     [
