@@ -140,12 +140,15 @@ dist.destroy_process_group()
 def test_no_thread_of_a_job_outlives_it(tmp_path):
     """One that is still at work when Python exits aborts the process, now and then."""
     (tmp_path / "threads.py").write_text("""
-import contextlib, pathlib, torch
+import contextlib, pathlib, time, torch
 from detlib import distributed
 from detlib.errors import Interrupted
 
 def threads():
-    names = [file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm")]
+    names = []
+    for task in pathlib.Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # The thread has just gone.
+            names.append((task / "comm").read_text())
     return [name for name in names if "gloo" in name]
 
 for is_interrupted in (False, True):
@@ -155,7 +158,10 @@ for is_interrupted in (False, True):
         assert threads()
         if is_interrupted:
             raise Interrupted(15, "iteration 1")
-    assert not threads(), threads()
+    deadline = time.monotonic() + 20  # A thread that has been joined is listed a little longer.
+    while threads():
+        assert time.monotonic() < deadline, threads()
+        time.sleep(0.01)
 """)
     result = torchrun(tmp_path / "threads.py", ranks=1)
     assert result.returncode == 0, result.stderr
