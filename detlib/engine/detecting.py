@@ -73,10 +73,14 @@ def _detections(
         return
     indices = [index for plan in loader.plans() for index in plan.indices]
     pipeline = Pipeline(trained.cfg, step, trained.strategy)
-    outcomes = pipeline(indices, lambda index: to_tensor(loader.dataset[index][0]))
+    outcomes = pipeline(
+        indices,
+        lambda index: to_tensor(loader.dataset[index][0]),
+        name_of=lambda _, index: loader.dataset.get_img_info(index)["file_name"],
+    )
     for index, found in zip(indices, outcomes, strict=True):
         if isinstance(found, BadImage):
-            raise BadImage(loader.dataset.get_img_info(index)["file_name"], found.reason)
+            raise found
         yield index, found
 
 

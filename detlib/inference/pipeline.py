@@ -26,6 +26,10 @@ Item = TypeVar("Item")
 _Prepared = tuple[Tensor, tuple[int, int]]  # The resized pixels, and the original size.
 
 
+def _path_or_number(number: int, item: Any) -> str:
+    return str(item) if is_path(item) else f"number {number}"
+
+
 class Pipeline:
     """Reads and resizes in threads, batches by shape, and cuts tiles if `TEST.TILE` is set."""
 
@@ -36,11 +40,17 @@ class Pipeline:
         self._transform, self._batch_size = inference_input(cfg)
 
     def __call__(
-        self, items: Iterable[Item], read: Callable[[Item], Tensor]
+        self,
+        items: Iterable[Item],
+        read: Callable[[Item], Tensor],
+        name_of: Callable[[int, Item], str] = _path_or_number,
     ) -> Iterator[BoxList | BadImage]:
-        """For each item, detections in the pixels that `read` gives, or why it cannot be read."""
+        """For each item, detections in the pixels that `read` gives, or why it cannot be read.
+
+        `name_of` takes an item's number and the item, and says what an error should call it.
+        """
         if self._cfg.TEST.TILE:
-            return self._tiled(items, read)
+            return self._tiled(items, read, name_of)
         return self._whole(items, read)
 
     def _whole(
@@ -67,18 +77,20 @@ class Pipeline:
         yield from done.values()  # These are the errors that came after the last detections.
 
     def _tiled(
-        self, items: Iterable[Item], read: Callable[[Item], Tensor]
+        self,
+        items: Iterable[Item],
+        read: Callable[[Item], Tensor],
+        name_of: Callable[[int, Item], str],
     ) -> Iterator[BoxList | BadImage]:
         """Large images are read one at a time, and tiles of several may share a batch."""
         waiting: collections.deque[Tiling | BadImage] = collections.deque()
 
         def tiles() -> Iterator[Tensor]:
             for number, item in enumerate(items, 1):
-                name = str(item) if is_path(item) else f"number {number}"
                 try:
                     pixels = read(item)
                     size = pixels.size(2), pixels.size(1)
-                    tiling = Tiling(size, self._cfg.TEST.TILE, name)
+                    tiling = Tiling(size, self._cfg.TEST.TILE, name_of(number, item))
                 except BadImage as error:
                     waiting.append(error)
                     continue
