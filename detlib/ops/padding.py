@@ -39,8 +39,8 @@ def _top_of_many(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     grouped = chosen[:, None] + groups * torch.arange(members, device=scores.device)[:, None]
     left_over = torch.arange(members * groups, length, device=scores.device)
     candidates = torch.cat([grouped.flatten(1), left_over.expand(batch, -1)], 1)
-    best, places = scores.gather(1, candidates).topk(count, dim=1)
-    return best, candidates.gather(1, places)
+    best, places = take(scores, candidates).topk(count, dim=1)
+    return best, take(candidates, places)
 
 
 def valid_rows(valid: Tensor, size: int | None = None) -> Tensor:

@@ -16,11 +16,11 @@ from detlib.engine import load_config, tester
 from detlib.utils.tensors import map_tensors
 
 ROOT = Path(__file__).resolve().parents[2]
-# Where the kernels run: compiled on a GPU, interpreted on the CPU.
 # Before torch 2.14, a `pt2` export takes no images as small as those of the tests' model.
 PT2_SIZES = (
     [] if torch.__version__ >= "2.14" else ["INPUT.MIN_SIZE_TEST", 96, "INPUT.MAX_SIZE_TEST", 192]
 )
+# Where the kernels run: compiled on a GPU, interpreted on the CPU.
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 
